@@ -60,7 +60,8 @@ def pytorch() -> Iterator[Row]:
 
         yield compare(f"PyTorch: 512 MiB up six times, {name}", upload, 6)
     on_device = torch.from_numpy(x).cuda()
-    yield compare("PyTorch: 512 MiB down", on_device.cpu, 8)
+    # A method that is bound here would be the stock one in the hooked runs too.
+    yield compare("PyTorch: 512 MiB down", lambda: on_device.cpu(), 8)
     yield compare("PyTorch: a launch-bound training step", _training(), 0.98, warm=True)
     yield compare("accelerate: cpu_offload, a warm step", _offloaded(), 10, warm=True)
 
