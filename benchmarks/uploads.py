@@ -68,7 +68,7 @@ def first_uploads(a: np.ndarray) -> dict[str, Case]:
 
 def without_huge_pages(a: np.ndarray) -> np.ndarray:
     mapping = mmap.mmap(-1, a.nbytes, flags=mmap.MAP_PRIVATE)
-    mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    mapping.madvise(15)  # This is MADV_NOHUGEPAGE, which some builds of Python lack.
     copy = np.frombuffer(mapping, a.dtype)
     copy[:] = a
     return copy

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,8 @@ from memotable.interrupts import ignoring
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = PAGE * (PAGE // 8)  # What one page table maps: 2 MiB with pages of 4 KiB.
+# A Python that was built against old C headers, as conda's often is, lacks Linux's newer names.
+_MADV_HUGEPAGE, _MFD_CLOEXEC = 14, 1
 
 # One view of the whole address space, because making a ctypes type for each length is slow.
 _SPACE = memoryview((ctypes.c_char * (sys.maxsize + 1 - PAGE)).from_address(PAGE)).cast("B")
@@ -93,7 +96,7 @@ def map_private(nbytes: int) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)
     mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with ignoring(OSError):  # The kernel may be built without them.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(_MADV_HUGEPAGE)
     return mapping
 
 
@@ -101,12 +104,21 @@ def ask_for_huge_pages(start: int, stop: int) -> None:
     """Have new memory fault in 2 MiB at a time, as NumPy does for its own large arrays."""
     start, stop = start + -start % HUGE_PAGE, stop - stop % HUGE_PAGE
     if sys.platform == "linux" and start < stop:  # A refusal costs only speed.
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_HUGEPAGE)
+
+
+def create_memory_file(name: str) -> int:
+    """As `os.memfd_create`."""
+    if not (sys.platform == "linux" and hasattr(_libc(), "memfd_create")):
+        raise OSError("this system has no memfd_create")
+    if (descriptor := _libc().memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), f"memfd_create: {os.strerror(number)}")
+    return int(descriptor)
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def aligned_bytes(nbytes: int) -> Array:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 from memotable.cache.stats import Counters
 from memotable.fork import after_fork
+from memotable.host.memory import create_memory_file
 from memotable.interrupts import Guard, ignoring
 from memotable.locks import short_lock
 from memotable.traffic import Reason
@@ -79,9 +80,8 @@ class Ledger:
 
     @classmethod
     def create(cls) -> Self:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("only Linux lets them share its records")
-        fd = os.memfd_create(f"memotable-{os.urandom(8).hex()}")  # It stays open for the children.
+        # It stays open for the children.
+        fd = create_memory_file(f"memotable-{os.urandom(8).hex()}")
         try:
             os.ftruncate(fd, _SIZE)
             path = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
