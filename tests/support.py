@@ -59,10 +59,15 @@ def eventually(condition, seconds=10):
         time.sleep(0.005)
 
 
+def python_path():
+    """With this PYTHONPATH, a new interpreter can import all that the tests can."""
+    path = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(filter(None, path))
+
+
 def start_python(*args, cwd=None, **environment):
     """Run a new interpreter to its end, on the suite's backend."""
-    path = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
-    inherited = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+    inherited = {**os.environ, "PYTHONPATH": python_path()}
     # Only `hold` needs many queues. They make a context slow to create, and a card runs out.
     inherited.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
     options = {"capture_output": True, "text": True, "timeout": 120}

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 
 import pytest
-from support import ROOT, why_no_cuda
+from support import python_path, why_no_cuda
 
 manager = pytest.importorskip("jupyter_client.manager")
 pytest.importorskip("ipykernel")
@@ -47,7 +47,7 @@ def client(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernel")
     kernel = manager.KernelManager(transport="ipc", connection_file=str(folder / "kernel.json"))
     kernel.kernel_spec.argv[0] = sys.executable
-    path = f"{ROOT}{os.pathsep}{ROOT / 'tests'}"
+    path = python_path()
     kernel.start_kernel(env=os.environ | {"PYTHONPATH": path, "IPYTHONDIR": str(folder)})
     client = kernel.client()
     client.start_channels()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -14,7 +15,7 @@ from memotable.device.refusals import Refusal
 from memotable.device.release import reaper
 from memotable.driver.base import Stream
 from memotable.errors import BackendError, OutOfMemoryError, warn_from_cleanup
-from memotable.interrupts import reraise_interrupt
+from memotable.interrupts import Guard, reraise_interrupt
 from memotable.locks import try_to_collect
 from memotable.sizes import format_size
 
@@ -146,6 +147,24 @@ def _stages(context: Context, refusal: Refusal, thorough: bool) -> Iterator[None
         yield from evictions()
 
 
+class _Thread(threading.local):
+    retrying = False
+
+
+_this_thread = _Thread()
+
+
+def is_retrying() -> bool:
+    """Whether a caller is going through the stages already, so that an allocator need not."""
+    return _this_thread.retrying
+
+
+def _retry(attempt: Callable[[], T]) -> T:
+    mark = functools.partial(setattr, _this_thread, "retrying")
+    with Guard(functools.partial(mark, True), functools.partial(mark, is_retrying())):
+        return attempt()
+
+
 def retry_with_reclaim(
     context: Context,
     nbytes: int,
@@ -163,7 +182,7 @@ def retry_with_reclaim(
         hopeless = refusal.is_hopeless()
         for _stage in [None] if hopeless else _stages(context, refusal, thorough):
             try:
-                return attempt()
+                return _retry(attempt)
             except MemoryError as error:
                 # Keep only the text: a traceback would tie our callers' frames in a cycle.
                 cause = f"the allocator said: {error}"

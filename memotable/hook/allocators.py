@@ -76,7 +76,7 @@ class AllocatorGuard:
             try:
                 memory = allocator(nbytes)
             except Exception as error:
-                if not self._active or not _is_out_of_memory(error):
+                if not self._active or not _is_out_of_memory(error) or stages.is_retrying():
                     raise
                 memory = None  # The retry must not see this traceback, which can hold arrays.
             if memory is None:

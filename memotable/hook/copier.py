@@ -39,7 +39,7 @@ class Library(Protocol):
 class _Call:
     """The state of one call, from the decision to the record."""
 
-    __slots__ = ("began", "line", "nbytes", "policy", "race", "reason")
+    __slots__ = ("began", "line", "nbytes", "policy", "race", "reason", "timed")
 
     def __init__(self, began: float, line: Line, policy: Policy, nbytes: int) -> None:
         self.began = began
@@ -48,6 +48,7 @@ class _Call:
         self.nbytes = nbytes
         self.race: Race | None = None
         self.reason: Reason | None = None
+        self.timed = False  # The library's own copy has ended when it returns, so its time counts.
 
 
 class Copier:
@@ -93,7 +94,7 @@ class Copier:
 
         def plan(call: _Call, store: Store) -> Upload | None:
             call.reason = self._why_uncached(call, store, source)
-            if call.reason is None or self._takes_engine(call, library, "upload"):
+            if call.reason is None or self._takes_engine(call, library, "upload", source.start):
                 return Upload(store, source, cached=call.reason is None)
             if (context := call.policy.context) is not None:
                 count_uncached(store, context, source.nbytes)
@@ -202,7 +203,7 @@ class Copier:
         return store
 
     def _note_declined(self, call: _Call, reason: Reason) -> None:
-        call.reason, call.race = reason, None
+        call.reason, call.race, call.timed = reason, None, False
         call.policy.note_declined(reason)
 
     def _recover(self, library: Library, error: Exception) -> Reason:
@@ -217,17 +218,25 @@ class Copier:
 
     # The engine or the library
 
-    def _takes_engine(self, call: _Call, library: Library, direction: Direction) -> bool:
+    def _takes_engine(
+        self, call: _Call, library: Library, direction: Direction, start: int | None = None
+    ) -> bool:
+        """`start` is the address of an upload's source."""
         call.policy.repay(call.nbytes)
         if (known := library.prefers_engine(direction, call.nbytes)) is not None:
             return known
+        call.timed = True
+        # Other cores would take a buffer out of this one's cache, and slow the program's next write
+        # to it by more than they save. No race can see that.
+        if start is not None and call.policy.reuses(start):
+            return False
         call.race = call.policy.race(call.nbytes)
         return call.race.ours_is_next()
 
     def _note_uncached(self, call: _Call, ours: bool, seconds: float) -> None:
         if call.race is not None:
             call.race.note(ours, seconds / call.nbytes)
-        if ours or call.race is not None:  # A library that is not raced may copy after it returns.
+        if ours or call.timed:
             call.policy.note_uncached(call.nbytes, seconds)
 
     # The table
@@ -270,9 +279,11 @@ class Copier:
             account = self._open(policy, store, owner)
         uncached = policy.uncached_seconds(source.nbytes)
         is_first = sent > 0 and cached and not changed
-        if is_first and 2 * sent > upload.nbytes:
+        if is_first and (2 * sent > upload.nbytes or seconds > uncached):
             self._invest(account, seconds - uncached * sent / upload.nbytes, uncached)
             return Reason.FIRST
+        if not sent:
+            seconds = account.weigh_hit(seconds, uncached)
         faults = costs.write_faults(sent) if changed and not _hits_hash(store) else 0.0
         if not account.earn(seconds + faults, uncached):
             store.forget(owner)

@@ -16,9 +16,10 @@ _HEATS = 3  # A race times each side this many times.
 _FIRST_TERM, _LONGEST_TERM = 64, 4096  # The winner then makes this many copies.
 # The rest are counted in uncached copies. A fill, or a later call, counts for no more than this,
 # since a longer one has probably waited for something else.
-_DEAREST_FILL, _DEAREST_CALL = 8, 3
+_DEAREST_FILL, _DEAREST_CALL, _DEAREST_HIT = 8, 3, 2
 _PATIENCE = 4  # A filled mirror may lose this much before it is given up.
 _MOST_CREDIT = 64
+_SOURCES = 4  # The allocator hands a loop's temporaries no more addresses than this.
 
 
 class Race:
@@ -49,7 +50,7 @@ class Race:
 class Account:
     """The seconds that one owner's mirrors have cost and saved. It keeps no array alive."""
 
-    __slots__ = ("downloaded", "gain", "invested", "key", "mirrors", "policy")
+    __slots__ = ("_hit", "downloaded", "gain", "invested", "key", "mirrors", "policy")
 
     def __init__(self, policy: "Policy", key: int, mirrors: Sized) -> None:
         self.policy = policy  # That of the line that had them made.
@@ -58,9 +59,15 @@ class Account:
         self.invested = costs.TEARDOWN  # Filling them took this much longer than plain copies.
         self.downloaded = False  # A download has filled them, and has yet to come back.
         self.gain = 0.0  # Later calls took this much less, lately.
+        self._hit: float = _DEAREST_HIT  # The quickest hit so far, in uncached copies.
 
     def invest(self, extra: float, uncached: float) -> None:
         self.invested += min(max(extra, 0.0), _DEAREST_FILL * uncached)
+
+    def weigh_hit(self, seconds: float, uncached: float) -> float:
+        """The seconds to count for a hit. As in a race the quickest counts, since all are alike."""
+        self._hit = min(self._hit, seconds / uncached)
+        return self._hit * uncached
 
     def earn(self, seconds: float, uncached: float) -> bool:
         """Note a call that the filled mirror has served. Return whether it is worth keeping."""
@@ -80,6 +87,7 @@ class Policy:
         "_pace",
         "_races",
         "_rest",
+        "_sources",
         "context",
         "debt",
         "reason",
@@ -92,6 +100,7 @@ class Policy:
         self._pace = math.inf  # The fewest seconds that an uncached byte has taken.
         self._races: dict[int, Race] = {}  # By the logarithm of the size.
         self._rest = 0
+        self._sources: deque[int] = deque(maxlen=_SOURCES)  # Where its last uploads began.
         self.resting = 0  # This many calls go to the library unexamined, for `reason`.
         self.reason = Reason.UNMATCHED
         self.debt = 0.0  # In seconds.
@@ -101,6 +110,12 @@ class Policy:
     def race(self, nbytes: int) -> Race:
         size = nbytes.bit_length()
         return self._races.get(size) or self._races.setdefault(size, Race())
+
+    def reuses(self, start: int) -> bool:
+        """Note an uncached upload from this address, and say if one of the last few was too."""
+        if not (is_known := start in self._sources):
+            self._sources.append(start)
+        return is_known
 
     def uncached_seconds(self, nbytes: int) -> float:
         return nbytes * self._pace if self._pace < math.inf else nbytes / costs.STOCK_RATE

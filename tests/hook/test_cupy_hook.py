@@ -10,6 +10,7 @@ from support import KiB, MiB, random
 
 import memotable
 from memotable.cache.stats import Waste
+from memotable.device import stages
 from memotable.frameworks.base import Cap
 from memotable.hook import Hook, costs
 from memotable.hook.admission import AdmissionFilter
@@ -255,6 +256,28 @@ def test_a_scoped_allocator_climbs_the_ladder_and_keeps_its_own_error(small):
             active_allocator()(12 * MiB)
     assert type(caught.value) is MemoryError
     assert table.stats().evictions == 1
+
+
+def test_an_allocator_does_not_climb_the_ladder_inside_a_climb(small):
+    (table, allocator), attempts = small, []
+
+    def count(nbytes):
+        attempts.append(nbytes)
+        return allocator(nbytes)
+
+    def allocate():
+        return active_allocator()(15 * MiB)
+
+    table.reclaim(evict=True)
+    ballast = table.backend.driver.malloc(2 * MiB)
+    with cupy.cuda.using_allocator(count):
+        with pytest.raises(MemoryError):
+            allocate()
+        alone = len(attempts)
+        with pytest.raises(MemoryError):
+            stages.retry_with_reclaim(table.backend.runtime.current(), 15 * MiB, allocate)
+    table.backend.driver.free(ballast)
+    assert 2 < len(attempts) - alone <= alone
 
 
 def test_removal_leaves_the_users_allocator_and_cupys_functions(stock_calls, emulator):

@@ -133,33 +133,67 @@ def test_mirrors_that_have_yet_to_pay_are_no_debt(library):
     assert (row["line"].rpartition(":")[0], row["reason"]) == (__file__, Reason.FIRST.value[0])
 
 
-@pytest.mark.watch
-def test_one_slow_hit_does_not_cost_a_mirror(library, clock, monkeypatch):
-    x = random(MiB)
-    on_device = library.table.backend.driver.copy_on_device
-    delays = [0, 0, 1, 0, 0]
+@pytest.fixture
+def delays(library, clock, monkeypatch):
+    """Each copy on the device takes the next of these seconds, until none are left."""
+    delays, on_device = [], library.table.backend.driver.copy_on_device
 
     def slow(*args):
-        clock.now += delays.pop(0)
+        clock.now += delays.pop(0) if delays else 0
         on_device(*args)
 
     monkeypatch.setattr(library.table.backend.driver, "copy_on_device", slow)
-    for _ in range(6):
+    return delays
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize("seconds", [[0, 0, 1], [0, 1, 1, 1], [0, 0, *[1] * 9]])
+def test_hits_that_are_held_up_do_not_cost_a_mirror(library, delays, seconds):
+    x = random(MiB)
+    delays += seconds
+    for _ in range(14):
         library.upload(x)
-    assert library.table.stats().hits == 4
+    assert (library.table.stats().hits, delays) == (12, [])
+
+
+@pytest.mark.watch
+def test_a_mirror_whose_every_hit_is_slow_is_given_up(library, delays):
+    x = random(MiB)
+    delays += [0, *[1] * 9]
+    for _ in range(10):
+        library.upload(x)
+    assert (len(library.table), library.table.stats().hits < 6) == (0, True)
+
+
+@pytest.mark.watch
+def test_filling_the_gaps_between_windows_is_no_loss(library, delays):
+    x, length = random(64 * MiB), 4 * MiB // 4
+    delays += [8 * COPY] * 40
+    for start in range(0, 8 * length, length // 4):
+        library.upload(x[start : start + length])
+    assert len(library.table) == 1
 
 
 @pytest.mark.parametrize(("stock", "share"), [(0.5 * COPY, 0.96), (2 * COPY, 0.04)])
 @pytest.mark.parametrize("direction", ["upload", "download"])
 def test_the_quicker_copy_makes_nearly_all(library, monkeypatch, stock, share, direction):
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    library.stock, x = stock, random(MiB)
-    for _ in range(300):
+    library.stock, arrays = stock, [random(MiB) for _ in range(6)]
+    for x in arrays * 50:
         x += 1
         np.testing.assert_array_equal(getattr(library, direction)(x), x)
     stats = library.table.stats()
     assert library.stock_calls / 300 == pytest.approx(share, abs=0.02)
     assert stats.bytes_uploaded + stats.bytes_downloaded == 300 * MiB
+
+
+def test_a_buffer_that_the_program_refills_stays_on_its_core(library, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    library.stock, buffers = 2 * COPY, [random(MiB), random(MiB)]
+    for x in buffers * 50:
+        x += 1
+        library.upload(x)
+    assert library.stock_calls == 99
 
 
 def test_a_race_is_run_again(library, monkeypatch):
