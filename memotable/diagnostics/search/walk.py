@@ -5,6 +5,7 @@ result is a tree of shortest paths.
 """
 
 import gc
+import sys
 import time
 from array import array
 from collections import deque
@@ -80,6 +81,9 @@ class Walk:
         self._new_arrays: dict[Library, list[int]] = {library: [] for library in libraries}
         self._graph_nodes: dict[int, object] = {}
         self.seen.add(id(self.nodes))
+        # Up to Python 3.12.4, this module's referents include objects that it has freed. Taking
+        # them frees them twice, and the next collection never ends (CPython's gh-122695).
+        self.seen.add(id(sys.modules.get("_asyncio")))
 
     def close(self) -> None:
         """Let go of everything. The walk meets itself, so these are in a cycle."""

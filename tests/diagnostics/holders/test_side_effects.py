@@ -15,6 +15,7 @@ from holding import (
     abandon,
     run_script,
 )
+from support import run_python
 
 from memotable.diagnostics import holders
 from memotable.diagnostics.holders import Holder, Question, find_holders
@@ -177,3 +178,24 @@ def test_imports_no_gpu_library():
         assert find_holders(Question()).complete
         assert not {"cupy", "torch", "jax", "numba", "IPython"} & set(sys.modules)
     """)
+
+
+def test_takes_no_freed_object_from_asyncio():
+    """Up to Python 3.12.4, taking them makes the last collection here run for ever."""
+    done = run_python("""
+        import asyncio, gc, sys, numpy, memotable
+
+        def referents(*objects, stock=gc.get_referents):
+            asked.append(any(each is sys.modules["_asyncio"] for each in objects))
+            return [] if asked[-1] else stock(*objects)
+
+        asked, gc.get_referents = [], referents
+        asyncio.run(asyncio.sleep(0.001))
+        garbage = [memotable.upload(numpy.ones(1000))]
+        garbage.append(garbage)
+        del garbage
+        memotable.report()
+        gc.collect()
+        print(sorted(set(asked)))
+    """)
+    assert done.stdout == "[False]\n", done.stderr
