@@ -169,7 +169,7 @@ class Copier:
         began, line = copies.clock(), traffic.line(library.name, direction)
         policy = self._policies.get(line) or self._policies.setdefault(line, Policy())
         call = _Call(began, line, policy, nbytes)
-        if policy.resting > 0:
+        if policy.resting > 0 and nbytes <= policy.rest_bytes:
             policy.resting -= 1
             call.reason = policy.reason
         else:
@@ -204,7 +204,7 @@ class Copier:
 
     def _note_declined(self, call: _Call, reason: Reason) -> None:
         call.reason, call.race, call.timed = reason, None, False
-        call.policy.note_declined(reason)
+        call.policy.note_declined(reason, call.nbytes)
 
     def _recover(self, library: Library, error: Exception) -> Reason:
         """If the library has found no room for its result, it must find ours on its next try."""
@@ -228,7 +228,7 @@ class Copier:
         call.timed = True
         # Other cores would take a buffer out of this one's cache, and slow the program's next write
         # to it by more than they save. No race can see that.
-        if start is not None and call.policy.reuses(start):
+        if start and call.reason and call.policy.is_refill(start, call.nbytes, call.reason):
             return False
         call.race = call.policy.race(call.nbytes)
         return call.race.ours_is_next()

@@ -12,6 +12,7 @@ from memotable.hook import costs
 from memotable.traffic import Reason
 
 _LONGEST_REST = 64  # In calls.
+_REFILLS = 16  # After this many uploads in a row from refilled buffers, the line rests.
 _HEATS = 3  # A race times each side this many times.
 _FIRST_TERM, _LONGEST_TERM = 64, 4096  # The winner then makes this many copies.
 # The rest are counted in uncached copies. A fill, or a later call, counts for no more than this,
@@ -86,11 +87,13 @@ class Policy:
         "_accounts",
         "_pace",
         "_races",
+        "_refills",
         "_rest",
         "_sources",
         "context",
         "debt",
         "reason",
+        "rest_bytes",
         "resting",
         "returned",
     )
@@ -99,9 +102,10 @@ class Policy:
         self._accounts: deque[Account] = deque()  # They are charged once their mirrors have gone.
         self._pace = math.inf  # The fewest seconds that an uncached byte has taken.
         self._races: dict[int, Race] = {}  # By the logarithm of the size.
-        self._rest = 0
+        self._refills = self._rest = 0
         self._sources: deque[int] = deque(maxlen=_SOURCES)  # Where its last uploads began.
         self.resting = 0  # This many calls go to the library unexamined, for `reason`.
+        self.rest_bytes = 0  # A larger copy is examined all the same, since it has more to gain.
         self.reason = Reason.UNMATCHED
         self.debt = 0.0  # In seconds.
         self.returned = 0  # For each download that is uploaded again, one more is remembered.
@@ -111,11 +115,16 @@ class Policy:
         size = nbytes.bit_length()
         return self._races.get(size) or self._races.setdefault(size, Race())
 
-    def reuses(self, start: int) -> bool:
+    def is_refill(self, start: int, nbytes: int, reason: Reason) -> bool:
         """Note an uncached upload from this address, and say if one of the last few was too."""
-        if not (is_known := start in self._sources):
+        if start not in self._sources:
             self._sources.append(start)
-        return is_known
+            self._refills = 0
+            return False
+        self._refills += 1
+        if self._refills >= _REFILLS:
+            self.note_declined(reason, nbytes)
+        return True
 
     def uncached_seconds(self, nbytes: int) -> float:
         return nbytes * self._pace if self._pace < math.inf else nbytes / costs.STOCK_RATE
@@ -127,13 +136,13 @@ class Policy:
         if self.debt > 0:
             self.debt -= costs.RISKED * self.uncached_seconds(nbytes)
 
-    def note_declined(self, reason: Reason) -> None:
+    def note_declined(self, reason: Reason, nbytes: int) -> None:
         """Declining takes time, so a line that we keep declining is examined ever less often."""
-        self.reason, self.resting = reason, self._rest
+        self.reason, self.resting, self.rest_bytes = reason, self._rest, 2 * nbytes
         self._rest = min(2 * self._rest or 1, _LONGEST_REST)
 
     def note_taken(self, context: Context | None) -> None:
-        self._rest, self.context = 0, context
+        self._refills, self._rest, self.context = 0, 0, context
 
     def open(self, key: int, mirrors: Sized) -> Account:
         self._accounts.append(account := Account(self, key, mirrors))

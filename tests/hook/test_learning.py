@@ -193,7 +193,21 @@ def test_a_buffer_that_the_program_refills_stays_on_its_core(library, monkeypatc
     for x in buffers * 50:
         x += 1
         library.upload(x)
-    assert library.stock_calls == 99
+    [row] = traffic.rows()
+    assert (library.stock_calls, row["calls"], row["reason"]) == (99, 100, Reason.NEW.value[0])
+    assert library.table.stats().misses < 30  # The line has come to rest.
+
+
+@pytest.mark.watch
+def test_a_line_that_rests_still_caches_what_can_gain(library, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    x, large, hits = random(MiB), random(4 * MiB), []
+    for i in range(400):
+        if i < 100:
+            x += 1
+        library.upload(large if 100 <= i < 103 else x)
+        hits.append(library.table.stats().hits)
+    assert (hits[99], hits[102], hits[-1] - hits[-11]) == (0, 1, 10)
 
 
 def test_a_race_is_run_again(library, monkeypatch):
