@@ -181,7 +181,8 @@ def _already_there(
     view = context.framework.inspect(array)
     layout = Layout.of(array, dtype, order)
     keeps_order = order in (None, "K", "k", "A", "a") or layout.dense
-    if not layout.cast and keeps_order and view.device == context.device.ordinal:
+    keeps_dtype = dtype is None or not layout.cast  # A view can be in the other byte order.
+    if keeps_dtype and keeps_order and view.device == context.device.ordinal:
         return array
     if want is _LOOKUP or want is _PRESENCE:
         return None

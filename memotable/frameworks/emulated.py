@@ -110,6 +110,8 @@ class EmulatedFramework(Framework):
         device: int,
         writable: bool,
     ) -> DeviceArray:
+        if dtype.byteorder == ">":  # As in CuPy, only a view can have this order.
+            raise ValueError(f"a device array cannot be made with the big-endian dtype {dtype}")
         nbytes = math.prod(shape) * dtype.itemsize
         data = ptr or id(self), not writable  # NumPy takes no null pointer, even for no bytes
         memory = EmulatedMemory(self, device, owner, shape=(nbytes,), data=data)

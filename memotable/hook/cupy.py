@@ -15,7 +15,7 @@ from memotable.hook.copier import Copier
 from memotable.hook.copies import DeclinedError, Download, Source, Upload
 from memotable.host import Array
 from memotable.host.layout import Layout, order_for, target_order
-from memotable.transfer.copies import new_like
+from memotable.transfer.copies import dense_copy, new_like
 
 _ENTRY_POINTS = "array", "asarray", "asanyarray"
 _ARRAYS = np.ndarray, np.memmap
@@ -199,10 +199,9 @@ class CupyAdapter(Adapter):
 
         def work(context: Context) -> None:
             on = download.stream(context, self._own_stream(context, view.device, stream), host)
-            dense, ptr = array, view.ptr
+            _dense, ptr = array, view.ptr  # The array must outlive the copy.
             if not (array.flags.c_contiguous if layout.order == "C" else array.flags.f_contiguous):
-                dense, ptr = new_like(backend, context, layout, on)
-                backend.framework.assign(dense, array, on)
+                _dense, ptr = dense_copy(backend, context, array, layout.order, on)
             download.fetch(context, host, layout, ptr, on, new)
 
         download.visit(None, work)

@@ -16,7 +16,7 @@ from memotable.pipeline.block_pool import BlockPool
 from memotable.staging.background import BackgroundCopy
 from memotable.staging.direct import queue_pinned
 from memotable.staging.pins import PinnedRef
-from memotable.transfer.arguments import assign, check_device
+from memotable.transfer.arguments import as_native, assign, check_device
 
 # A download holds its ring while it waits for `fn`'s work, and uploads need the other rings.
 _MOST_DOWNLOADS = 2
@@ -70,9 +70,10 @@ class PipelineSlot:
         if not result.nbytes:
             return
         check_device(self._context, view, "fn's result")
-        copy, ptr = self._buffer(result.shape, result.dtype)
+        source = as_native(result)
+        copy, ptr = self._buffer(source.shape, source.dtype)
         self._keep.append(copy if temporaries.holds(view.ptr) else (copy, result))
-        assign(self._context, copy, result, self.stream)
+        assign(self._context, copy, source, self.stream)
         self._outputs.append((ptr, host, Layout(host, result.dtype, "C")))
 
     def download(self, rows: int) -> None:

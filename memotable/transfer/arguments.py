@@ -30,6 +30,11 @@ def check_device(context: Context, view: DeviceView, name: str) -> None:
         raise ValueError(f"{name} is on device {view.device}, but {context.info.device} is current")
 
 
+def as_native(array: DeviceArray) -> DeviceArray:
+    """The same bytes. CuPy makes views in the other byte order, but allocates no such array."""
+    return array if array.dtype.isnative else array.view(array.dtype.newbyteorder("="))
+
+
 def assign(context: Context, target: DeviceArray, source: DeviceArray, stream: Stream) -> None:
     """Queue `target[...] = source`, for device arrays of one shape."""
     driver, framework = context.driver, context.framework

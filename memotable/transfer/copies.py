@@ -15,11 +15,12 @@ from memotable.frameworks.base import DeviceArray
 from memotable.host import Array
 from memotable.host.image import CopyPlan, Image
 from memotable.host.inputs import as_host_array
-from memotable.host.layout import Layout, check_dtype, order_for
+from memotable.host.layout import Layout, Order, check_dtype, order_for
 from memotable.host.memory import address
 from memotable.resources._sources import default_resource
 from memotable.staging.pending import PendingCopy
 from memotable.transfer.arguments import (
+    as_native,
     assign,
     check_alike,
     check_device,
@@ -89,6 +90,16 @@ def new_like(
         return framework.wrap(block.ptr, *form, block.lend(), context.info.device, True), block.ptr
     finally:
         block.retire()
+
+
+def dense_copy(
+    backend: Backend, context: Context, source: DeviceArray, order: Order, stream: Stream
+) -> tuple[DeviceArray, int]:
+    """A dense array with the very bytes of a device array's elements, and its pointer."""
+    source = as_native(source)
+    dense, ptr = new_like(backend, context, Layout(source, source.dtype, order), stream)
+    assign(context, dense, source, stream)
+    return dense, ptr
 
 
 def _device_destination(
@@ -172,9 +183,7 @@ def plan_download(backend: Backend, context: Context, d: Any, out: Any, stream: 
     layout = Layout(host, source.dtype, order)
     if view.order is not None:
         return Copy(layout, host, source, view.ptr, out)
-    dense, ptr = new_like(backend, context, layout, stream)
-    assign(context, dense, source, stream)
-    return Copy(layout, host, dense, ptr, out)
+    return Copy(layout, host, *dense_copy(backend, context, source, order, stream), out)
 
 
 def download(

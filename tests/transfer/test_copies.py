@@ -84,6 +84,7 @@ def test_round_trip(upload, download, a):
 def test_a_device_array_is_not_copied_unless_there_is_an_out(upload):
     d, out = memotable.upload(matrix()), on_device(0 * matrix(), "F")
     assert upload(d) is d
+    assert memotable.asarray(swapped := d.view(">i4")) is swapped
     assert upload(d, out) is out
     assert np.array_equal(host(out), matrix())
 
