@@ -27,6 +27,8 @@ from memotable.traffic import Direction, Line, Reason, traffic
 T = TypeVar("T")
 C = TypeVar("C", bound=Copy)
 
+_MOST_SIZES = 4096
+
 
 class Library(Protocol):
     name: str
@@ -36,10 +38,10 @@ class Library(Protocol):
     def cap(self, context: Context) -> int | None: ...
 
 
-class _Call:
+class Call:
     """The state of one call, from the decision to the record."""
 
-    __slots__ = ("began", "line", "nbytes", "policy", "race", "reason", "timed")
+    __slots__ = ("began", "line", "nbytes", "policy", "race", "reason", "seconds", "timed")
 
     def __init__(self, began: float, line: Line, policy: Policy, nbytes: int) -> None:
         self.began = began
@@ -49,6 +51,12 @@ class _Call:
         self.race: Race | None = None
         self.reason: Reason | None = None
         self.timed = False  # The library's own copy has ended when it returns, so its time counts.
+        self.seconds: float | None = None  # The library has made the copy, in this time.
+
+    def repeat(self) -> None:
+        """Record a copy like this one, which its library makes unexamined and untimed."""
+        self.policy.resting -= 1
+        self.line.add(self.nbytes, self.seconds or 0.0, 0, self.reason)
 
 
 class Copier:
@@ -60,6 +68,8 @@ class Copier:
         self._admission: AdmissionFilter
         self._policies: dict[Line, Policy] = {}
         self._accounts: dict[int, Account] = {}  # By their owner's id.
+        # The last upload of each size, or None once two lines have had that size.
+        self._sizes: dict[int, Call | None] = {}
         self._is_set_up = False
         self.libraries: list[Library] = []
         self.store: Store | None = None
@@ -77,6 +87,7 @@ class Copier:
 
     def stop(self) -> None:
         self.active = False
+        self._sizes.clear()
         if (store := self.store) is not None:
             store.caps = [cap for cap in store.caps if cap != self._cap]
             store.gives_way = False
@@ -85,6 +96,21 @@ class Copier:
         caps = [library.cap(context) for library in self.libraries]
         return min([cap for cap in caps if cap is not None], default=None)
 
+    def at_rest(self, nbytes: int) -> Call | None:
+        """The call that an upload of this size is taken to `repeat`, if its line is resting.
+
+        Even finding a call's line would add a fifth to a copy of 1 MiB, so adapters ask this first.
+        """
+        last = self._sizes.get(nbytes)
+        if last is None or last.seconds is None or last.policy.resting <= 0 or traffic.profiling:
+            return None
+        return last
+
+    def _note_size(self, call: Call) -> None:
+        if (last := self._sizes.get(call.nbytes, call)) is call and len(self._sizes) >= _MOST_SIZES:
+            self._sizes.clear()
+        self._sizes[call.nbytes] = call if last is not None and last.line is call.line else None
+
     # The three ways in
 
     def upload(
@@ -92,7 +118,7 @@ class Copier:
     ) -> T:
         """Return `ours(upload)`, or `stock()` if that is quicker, declines or fails."""
 
-        def plan(call: _Call, store: Store) -> Upload | None:
+        def plan(call: Call, store: Store) -> Upload | None:
             call.reason = self._why_uncached(call, store, source)
             if call.reason is None or self._takes_engine(call, library, "upload", source.start):
                 return Upload(store, source, cached=call.reason is None)
@@ -100,7 +126,7 @@ class Copier:
                 count_uncached(store, context, source.nbytes)
             return None
 
-        def learn(call: _Call, upload: Upload, seconds: float) -> None:
+        def learn(call: Call, upload: Upload, seconds: float) -> None:
             sent = upload.filled.sent
             if upload.cached:
                 call.reason = self._weigh(call.policy, upload, source, seconds - upload.waited)
@@ -117,7 +143,7 @@ class Copier:
     ) -> T:
         """As `upload`."""
 
-        def plan(call: _Call, store: Store) -> Download | None:
+        def plan(call: Call, store: Store) -> Download | None:
             policy = call.policy
             remembers = policy.returned > 0 and not _hits_hash(store) and self._can_invest(policy)
             if remembers or self._takes_engine(call, library, "download"):
@@ -127,7 +153,7 @@ class Copier:
             call.reason = Reason.NO_GAIN
             return None
 
-        def learn(call: _Call, download: Download, seconds: float) -> None:
+        def learn(call: Call, download: Download, seconds: float) -> None:
             policy, extra = call.policy, download.remembering
             self._note_uncached(call, True, seconds - (extra or 0))
             call.line.add(nbytes, seconds, 0, None)
@@ -159,16 +185,18 @@ class Copier:
         library: Library,
         direction: Direction,
         nbytes: int,
-        plan: Callable[[_Call, Store], C | None],
+        plan: Callable[[Call, Store], C | None],
         ours: Callable[[C], T],
-        learn: Callable[[_Call, C, float], None],
+        learn: Callable[[Call, C, float], None],
         stock: Callable[[], T],
     ) -> T:
         if nbytes < costs.SMALLEST or not self.active:
             return self.leave(library, direction, nbytes, stock, Reason.SMALL)
         began, line = copies.clock(), traffic.line(library.name, direction)
         policy = self._policies.get(line) or self._policies.setdefault(line, Policy())
-        call = _Call(began, line, policy, nbytes)
+        call = Call(began, line, policy, nbytes)
+        if direction == "upload":
+            self._note_size(call)
         if policy.resting > 0 and nbytes <= policy.rest_bytes:
             policy.resting -= 1
             call.reason = policy.reason
@@ -186,6 +214,7 @@ class Copier:
                 self._note_declined(call, self._recover(library, error))
         start, result = copies.clock(), stock()
         end = copies.clock()
+        call.seconds = end - start
         self._note_uncached(call, False, end - start)
         line.add(nbytes, end - began, 0, call.reason)
         return result
@@ -202,7 +231,7 @@ class Copier:
             raise DeclinedError(Reason.UNAVAILABLE)
         return store
 
-    def _note_declined(self, call: _Call, reason: Reason) -> None:
+    def _note_declined(self, call: Call, reason: Reason) -> None:
         call.reason, call.race, call.timed = reason, None, False
         call.policy.note_declined(reason, call.nbytes)
 
@@ -219,7 +248,7 @@ class Copier:
     # The engine or the library
 
     def _takes_engine(
-        self, call: _Call, library: Library, direction: Direction, start: int | None = None
+        self, call: Call, library: Library, direction: Direction, start: int | None = None
     ) -> bool:
         """`start` is the address of an upload's source."""
         call.policy.repay(call.nbytes)
@@ -233,7 +262,7 @@ class Copier:
         call.race = call.policy.race(call.nbytes)
         return call.race.ours_is_next()
 
-    def _note_uncached(self, call: _Call, ours: bool, seconds: float) -> None:
+    def _note_uncached(self, call: Call, ours: bool, seconds: float) -> None:
         if call.race is not None:
             call.race.note(ours, seconds / call.nbytes)
         if ours or call.timed:
@@ -241,7 +270,7 @@ class Copier:
 
     # The table
 
-    def _why_uncached(self, call: _Call, store: Store, source: Source) -> Reason | None:
+    def _why_uncached(self, call: Call, store: Store, source: Source) -> Reason | None:
         owner, bounds, start, nbytes = source
         if (type(owner) is np.memmap or _hits_hash(store)) and not costs.hashing_pays(nbytes):
             return Reason.HASHING

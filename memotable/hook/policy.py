@@ -12,7 +12,7 @@ from memotable.hook import costs
 from memotable.traffic import Reason
 
 _LONGEST_REST = 64  # In calls.
-_REFILLS = 16  # After this many uploads in a row from refilled buffers, the line rests.
+_REFILLS = 4  # After this many uploads in a row from refilled buffers, the line rests.
 _HEATS = 3  # A race times each side this many times.
 _FIRST_TERM, _LONGEST_TERM = 64, 4096  # The winner then makes this many copies.
 # The rest are counted in uncached copies. A fill, or a later call, counts for no more than this,

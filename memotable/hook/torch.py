@@ -77,6 +77,7 @@ class TorchAdapter(Adapter):
     def _wrap_method(self, ours: Callable[..., Any], stock: Callable[..., Tensor]) -> Any:
         torch, plain = self._torch, self._plain
         overridden, strided, dtype = torch._C._has_torch_function_unary, torch.strided, torch.dtype
+        at_rest, moves = self.copier.at_rest, ours in (self._to, self._to_cuda)
 
         def method(tensor: Tensor, /, *args: Any, **options: Any) -> Tensor:
             # This spells out `_is_noticed`, since a model makes such calls by the thousand.
@@ -88,6 +89,10 @@ class TorchAdapter(Adapter):
                 or (tensor.nbytes < costs.SMALLEST and not traffic.profiling)
             ):
                 return stock(tensor, *args, **options)
+            if moves and (last := at_rest(tensor.nbytes)) is not None and tensor.is_cpu:
+                if (result := stock(tensor, *args, **options)) is not tensor:
+                    last.repeat()
+                return result
             return _choose(ours, partial(stock, tensor, *args, **options), tensor, args, options)
 
         return MethodStandIn(self._torch, stock, method)
@@ -116,7 +121,9 @@ class TorchAdapter(Adapter):
     def _wrap_from_numpy(self, stock: Callable[..., Tensor]) -> Any:
         def from_numpy(*args: Any, **options: Any) -> Tensor:
             tensor = stock(*args, **options)
-            return self._linked(tensor, args[0]) if args[0].nbytes >= costs.SMALLEST else tensor
+            if (nbytes := args[0].nbytes) < costs.SMALLEST or self.copier.at_rest(nbytes):
+                return tensor
+            return self._linked(tensor, args[0])
 
         return StandIn(self._torch, stock, from_numpy)
 

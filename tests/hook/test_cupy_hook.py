@@ -17,7 +17,7 @@ from memotable.hook.admission import AdmissionFilter
 from memotable.host.memory import extent
 from memotable.resources import DriverResource, TrackingResource
 from memotable.testing import EmulatedBackend
-from memotable.traffic import Line
+from memotable.traffic import Line, traffic
 
 cupy = pytest.importorskip("cupy")
 imported_earlier = cupy.asarray
@@ -136,6 +136,31 @@ def test_an_array_rewritten_each_time_is_never_cached(hooked):
         x += 1
         np.testing.assert_array_equal(cupy.asarray(x), x)
     assert hooked.stats().peak_bytes == 0
+
+
+@pytest.mark.parametrize(("profiling", "looks"), [(False, range(20)), (True, [200])])
+def test_a_resting_line_is_seldom_looked_up_yet_fully_counted(
+    hooked, monkeypatch, profiling, looks
+):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    monkeypatch.setattr(traffic, "profiling", profiling)
+    x, line, looked = random(MiB), Line(), []
+    monkeypatch.setattr(traffic, "line", lambda *_: looked.append(1) or line)
+    for _ in range(200):
+        x += 1
+        cupy.asarray(x)
+    assert (line.calls, line.nbytes, len(looked) in looks) == (200, 200 * MiB, True)
+
+
+@pytest.mark.watch
+def test_another_line_with_arrays_of_the_same_size_does_not_rest(hooked, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    rewritten, steady = random(MiB), random(MiB)
+    for _ in range(100):
+        rewritten += 1
+        cupy.asarray(rewritten)
+        cupy.asarray(steady)
+    assert sorted((row["calls"], row["hits"]) for row in traffic.rows()) == [(100, 0), (100, 98)]
 
 
 def test_only_lines_that_never_gain_are_waste(hooked):

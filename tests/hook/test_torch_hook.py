@@ -16,6 +16,7 @@ from stand_ins import TorchOnCpu
 from support import ROOT, GiB, MiB, random, run_python, why_no_cuda
 
 import memotable
+from memotable.hook import costs
 from memotable.hook.torch_copies import Cuda
 from memotable.traffic import Reason, traffic
 
@@ -582,6 +583,22 @@ def test_the_patches_look_like_stock_and_can_be_pickled(hooked):
     assert "to" not in vars(torch.Tensor)
     assert pickle.loads(pickled) == stock
     assert torch.equal(kept[0](x := big(), DEVICE).cpu(), x)
+
+
+@pytest.mark.watch
+def test_a_line_rests_while_its_buffer_is_refilled_and_hits_once_that_stops(hooked, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    x = random(MiB)
+    with hooked() as table:
+        for step in range(300):
+            if step < 100:
+                x += 1
+            result = torch.from_numpy(x).to(DEVICE)
+            assert (result[0].item(), result[-1].item()) == (x[0], x[-1])
+            assert (on_host := torch.from_numpy(x)).to("cpu") is on_host
+        stats = table.stats()
+    assert [row["calls"] for row in traffic.rows()] == [300]
+    assert (stats.misses < 20, stats.hits > 50) == (True, True)
 
 
 def test_a_result_that_finds_no_room_gets_the_tables(hooked, monkeypatch):
