@@ -408,6 +408,8 @@ def strike(name, backend, stream, striker, discarded):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_signal_may_land_anywhere(name, place, monkeypatch):
+    # On a GPU each reclaim would end in a slow search for holders, which has a test of its own.
+    monkeypatch.setattr("memotable.device.reclaim._WORTH_EXPLAINING", 1 << 62)
     discarded, struck, failures = unraisable_errors(monkeypatch), 0, []
     with no_gc(), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
