@@ -107,9 +107,11 @@ class Copier:
         return last
 
     def _note_size(self, call: Call) -> None:
-        if (last := self._sizes.get(call.nbytes, call)) is call and len(self._sizes) >= _MOST_SIZES:
-            self._sizes.clear()
-        self._sizes[call.nbytes] = call if last is not None and last.line is call.line else None
+        sizes, nbytes = self._sizes, call.nbytes
+        if len(sizes) >= _MOST_SIZES and nbytes not in sizes:
+            sizes.clear()
+        last = sizes.get(nbytes, call)
+        sizes[nbytes] = call if last is not None and last.line is call.line else None
 
     # The three ways in
 

@@ -9,6 +9,7 @@ from memotable.driver.base import Stream
 from memotable.errors import UnsupportedArrayError
 from memotable.frameworks.base import DeviceArray, DeviceView
 from memotable.host import Array
+from memotable.host.layout import target_dtype
 
 
 def device_array(context: Context, obj: object, name: str) -> tuple[DeviceArray, DeviceView]:
@@ -32,7 +33,7 @@ def check_device(context: Context, view: DeviceView, name: str) -> None:
 
 def as_native(array: DeviceArray) -> DeviceArray:
     """The same bytes. CuPy makes views in the other byte order, but allocates no such array."""
-    return array if array.dtype.isnative else array.view(array.dtype.newbyteorder("="))
+    return array if array.dtype.isnative else array.view(target_dtype(array, None))
 
 
 def assign(context: Context, target: DeviceArray, source: DeviceArray, stream: Stream) -> None:
