@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from stand_ins import TorchOnCpu
-from support import ROOT, GiB, MiB, random, run_python, why_no_cuda
+from support import ROOT, GiB, MiB, python_path, random, run_python, why_no_cuda
 
 import memotable
 from memotable.hook import costs
@@ -25,7 +25,7 @@ GPU = not why_no_cuda() and torch.cuda.is_available()
 if not why_no_cuda() and not GPU:
     pytest.skip("this PyTorch cannot use the GPU", allow_module_level=True)
 DEVICE, HOST = ("cuda", "cpu") if GPU else ("cpu:1", "cpu:0")
-PATH = f"{ROOT}:{ROOT}/tests:{ROOT}/tests/hook"
+PATH = f"{python_path()}:{ROOT}/tests/hook"
 EXAMPLES = settings(
     max_examples=150,
     derandomize=True,

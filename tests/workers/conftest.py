@@ -1,13 +1,21 @@
+import os
 import textwrap
 
 import pytest
-from support import start_python
+from support import ROOT, start_python
 
 PRELUDE = """
 import multiprocessing, os, signal, subprocess, sys, warnings
 warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
 MiB = 1 << 20
 """
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A folder on the program's PYTHONPATH, and the variable that puts it there."""
+    (tmp_path / "site").mkdir()
+    return tmp_path / "site", {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{ROOT}"}
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from support import ROOT
 
 WORK = """
     def work(_=None):
@@ -207,27 +206,23 @@ def test_a_main_process_that_closes_every_descriptor_admits_the_gap(run):
     assert "figures may be missing" in result.stderr
 
 
-def customized(folder, code):
-    """A PYTHONPATH with which every interpreter runs `code` first."""
-    (folder / "site").mkdir()
-    (folder / "site" / "sitecustomize.py").write_text(code)
-    return f"{folder / 'site'}:{ROOT}"
-
-
-def test_a_python_built_against_old_c_headers_works(run, tmp_path):
+def test_a_python_built_against_old_c_headers_works(run, site):
     forget = "import mmap, os; vars(mmap).pop('MADV_HUGEPAGE', 0); vars(os).pop('memfd_create', 0)"
     huge_pages = """
         from memotable.host.memory import address, aligned_bytes, ask_for_huge_pages
         ask_for_huge_pages(start := address(kept := aligned_bytes(4 * MiB)), start + 4 * MiB)
     """
-    path = customized(tmp_path, forget)
-    result = run(WORK, huge_pages, in_process("spawn", "work"), PYTHONPATH=path)
+    folder, variables = site
+    (folder / "sitecustomize.py").write_text(forget)
+    result = run(WORK, huge_pages, in_process("spawn", "work"), **variables)
     assert result.stderr.splitlines()[:2] == ONE_WORKER
 
 
-def test_where_the_record_cannot_be_shared_the_program_runs_and_is_told(run, tmp_path):
+def test_where_the_record_cannot_be_shared_the_program_runs_and_is_told(run, site):
     no_large_files = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20,) * 2)"
-    result = run(WORK, "work()", PYTHONPATH=customized(tmp_path, no_large_files))
+    folder, variables = site
+    (folder / "sitecustomize.py").write_text(no_large_files)
+    result = run(WORK, "work()", **variables)
     warning, summary, _ = result.stderr.splitlines()
     assert warning.startswith("memotable: child processes will be left alone: ")
     assert summary == ONE_WORKER[0]

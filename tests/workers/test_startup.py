@@ -23,13 +23,6 @@ def stock(code, python=sys.executable, **options):
     return subprocess.run([python, "-c", code], capture_output=True, text=True, **options).stdout
 
 
-@pytest.fixture
-def site(tmp_path):
-    """A folder on the program's PYTHONPATH, and the variable that puts it there."""
-    (tmp_path / "site").mkdir()
-    return tmp_path / "site", {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{ROOT}"}
-
-
 def test_every_hooked_library_is_watched():
     assert {*hook.LIBRARIES, "memotable"} == {n.split(".")[0] for n in _memotable_startup.WATCHED}
 

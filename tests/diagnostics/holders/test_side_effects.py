@@ -15,7 +15,6 @@ from holding import (
     abandon,
     run_script,
 )
-from support import run_python
 
 from memotable.diagnostics import holders
 from memotable.diagnostics.holders import Holder, Question, find_holders
@@ -182,7 +181,7 @@ def test_imports_no_gpu_library():
 
 def test_takes_no_freed_object_from_asyncio():
     """Up to Python 3.12.4, taking them makes the last collection here run for ever."""
-    done = run_python("""
+    printed = run_script("""
         import asyncio, gc, sys, numpy, memotable
 
         def referents(*objects, stock=gc.get_referents):
@@ -198,4 +197,4 @@ def test_takes_no_freed_object_from_asyncio():
         gc.collect()
         print(sorted(set(asked)))
     """)
-    assert done.stdout == "[False]\n", done.stderr
+    assert printed == "[False]\n"
