@@ -66,7 +66,7 @@ class Copier:
         self._make_table = make_table
         self._table: MemoTable | None = None  # Its death would close the store.
         self._admission: AdmissionFilter
-        self._policies: dict[Line, Policy] = {}
+        self._policies: dict[tuple[Line, int], Policy] = {}  # The int is the size's logarithm.
         self._accounts: dict[int, Account] = {}  # By their owner's id.
         # The last upload of each size, or None once two lines have had that size.
         self._sizes: dict[int, Call | None] = {}
@@ -195,11 +195,12 @@ class Copier:
         if nbytes < costs.SMALLEST or not self.active:
             return self.leave(library, direction, nbytes, stock, Reason.SMALL)
         began, line = copies.clock(), traffic.line(library.name, direction)
-        policy = self._policies.get(line) or self._policies.setdefault(line, Policy())
+        key = line, nbytes.bit_length()
+        policy = self._policies.get(key) or self._policies.setdefault(key, Policy())
         call = Call(began, line, policy, nbytes)
         if direction == "upload":
             self._note_size(call)
-        if policy.resting > 0 and nbytes <= policy.rest_bytes:
+        if policy.resting > 0:
             policy.resting -= 1
             call.reason = policy.reason
         else:
@@ -235,7 +236,7 @@ class Copier:
 
     def _note_declined(self, call: Call, reason: Reason) -> None:
         call.reason, call.race, call.timed = reason, None, False
-        call.policy.note_declined(reason, call.nbytes)
+        call.policy.note_declined(reason)
 
     def _recover(self, library: Library, error: Exception) -> Reason:
         """If the library has found no room for its result, it must find ours on its next try."""
@@ -259,9 +260,9 @@ class Copier:
         call.timed = True
         # Other cores would take a buffer out of this one's cache, and slow the program's next write
         # to it by more than they save. No race can see that.
-        if start and call.reason and call.policy.is_refill(start, call.nbytes, call.reason):
+        if start and call.reason and call.policy.is_refill(start, call.reason):
             return False
-        call.race = call.policy.race(call.nbytes)
+        call.race = call.policy.race
         return call.race.ours_is_next()
 
     def _note_uncached(self, call: Call, ours: bool, seconds: float) -> None:

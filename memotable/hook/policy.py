@@ -1,5 +1,8 @@
 """What one line's timings have shown: whose copy is quicker there, and whether caching pays.
 
+A line has a policy for each power of two in size. A small copy is slower by the byte than a large
+one and has less to gain, so neither says much about the other.
+
 All of this is only advice, so threads update it without a lock.
 """
 
@@ -24,7 +27,7 @@ _SOURCES = 4  # The allocator hands a loop's temporaries no more addresses than 
 
 
 class Race:
-    """Chooses between the engine and the library's own copy, for copies of about one size."""
+    """Chooses between the engine and the library's own copy."""
 
     __slots__ = ("_best", "_calls", "_ours_won", "_term")
 
@@ -86,14 +89,13 @@ class Policy:
     __slots__ = (
         "_accounts",
         "_pace",
-        "_races",
         "_refills",
         "_rest",
         "_sources",
         "context",
         "debt",
+        "race",
         "reason",
-        "rest_bytes",
         "resting",
         "returned",
     )
@@ -101,21 +103,16 @@ class Policy:
     def __init__(self) -> None:
         self._accounts: deque[Account] = deque()  # They are charged once their mirrors have gone.
         self._pace = math.inf  # The fewest seconds that an uncached byte has taken.
-        self._races: dict[int, Race] = {}  # By the logarithm of the size.
         self._refills = self._rest = 0
         self._sources: deque[int] = deque(maxlen=_SOURCES)  # Where its last uploads began.
         self.resting = 0  # This many calls go to the library unexamined, for `reason`.
-        self.rest_bytes = 0  # A larger copy is examined all the same, since it has more to gain.
         self.reason = Reason.UNMATCHED
+        self.race = Race()
         self.debt = 0.0  # In seconds.
         self.returned = 0  # For each download that is uploaded again, one more is remembered.
         self.context: Context | None = None  # That of the last copy that we made.
 
-    def race(self, nbytes: int) -> Race:
-        size = nbytes.bit_length()
-        return self._races.get(size) or self._races.setdefault(size, Race())
-
-    def is_refill(self, start: int, nbytes: int, reason: Reason) -> bool:
+    def is_refill(self, start: int, reason: Reason) -> bool:
         """Note an uncached upload from this address, and say if one of the last few was too."""
         if start not in self._sources:
             self._sources.append(start)
@@ -123,7 +120,7 @@ class Policy:
             return False
         self._refills += 1
         if self._refills >= _REFILLS:
-            self.note_declined(reason, nbytes)
+            self.note_declined(reason)
         return True
 
     def uncached_seconds(self, nbytes: int) -> float:
@@ -136,9 +133,9 @@ class Policy:
         if self.debt > 0:
             self.debt -= costs.RISKED * self.uncached_seconds(nbytes)
 
-    def note_declined(self, reason: Reason, nbytes: int) -> None:
+    def note_declined(self, reason: Reason) -> None:
         """Declining takes time, so a line that we keep declining is examined ever less often."""
-        self.reason, self.resting, self.rest_bytes = reason, self._rest, 2 * nbytes
+        self.reason, self.resting = reason, self._rest
         self._rest = min(2 * self._rest or 1, _LONGEST_REST)
 
     def note_taken(self, context: Context | None) -> None:

@@ -28,6 +28,7 @@ class Library(Adapter):
         super().__init__(None, Copier(lambda: table))
         self.table, self.clock = table, clock
         self.stock, self.mirroring, self.refusal = COPY, 3 * COPY, None
+        self.latency = 0  # Each of our uploads takes this long besides, whether or not it hits.
         self.asked = self.stock_calls = 0
 
     def _stock(self, a):
@@ -46,7 +47,7 @@ class Library(Adapter):
                 raise self.refusal
             result, entries = np.empty_like(a), len(self.table)
             upload.visit(0, work)
-            self.clock.now += self.mirroring * (len(self.table) > entries)
+            self.clock.now += self.latency + self.mirroring * (len(self.table) > entries)
             return result
 
         return self.copier.upload(self, Source.of(a), ours, lambda: self._stock(a))
@@ -131,6 +132,26 @@ def test_mirrors_that_have_yet_to_pay_are_no_debt(library):
     [row] = traffic.rows()
     assert (row["calls"], row["hits"], row["bytes_spared"]) == (180, 60, 60 * MiB)
     assert (row["line"].rpartition(":")[0], row["reason"]) == (__file__, Reason.FIRST.value[0])
+
+
+@pytest.mark.watch
+def test_small_arrays_are_not_held_to_the_pace_of_large_ones(library):
+    """One line sends all of an offloaded model's weights."""
+    library.latency, library.stock = 3 * COPY, 100 * COPY
+    weights = [random(32 * MiB), *(random(MiB, seed=i) for i in range(4))]
+    for weight in weights * 12:
+        library.upload(weight)
+    assert (len(library.table), library.table.stats().hits) == (5, 50)
+
+
+@pytest.mark.watch
+def test_what_small_temporaries_lose_does_not_keep_a_large_array_out(library):
+    x, large = random(MiB), random(4 * MiB)
+    for i in range(4):
+        new_twice(i, x, library.upload)
+    for _ in range(3):
+        library.upload(large)
+    assert (len(library.table), library.table.stats().hits) == (1, 1)
 
 
 @pytest.fixture
