@@ -20,7 +20,7 @@ from memotable.errors import MemoTableError
 from memotable.hook import copies, costs
 from memotable.hook.admission import AdmissionFilter
 from memotable.hook.copies import Copy, DeclinedError, Download, Source, Upload
-from memotable.hook.policy import Account, Policy, Race
+from memotable.hook.policy import Account, Policy
 from memotable.interrupts import ignoring, reraise_interrupt
 from memotable.traffic import Direction, Line, Reason, traffic
 
@@ -41,14 +41,13 @@ class Library(Protocol):
 class Call:
     """The state of one call, from the decision to the record."""
 
-    __slots__ = ("began", "line", "nbytes", "policy", "race", "reason", "seconds", "timed")
+    __slots__ = ("line", "nbytes", "policy", "raced", "reason", "seconds", "timed")
 
-    def __init__(self, began: float, line: Line, policy: Policy, nbytes: int) -> None:
-        self.began = began
+    def __init__(self, line: Line, policy: Policy, nbytes: int) -> None:
         self.line = line
         self.policy = policy
         self.nbytes = nbytes
-        self.race: Race | None = None
+        self.raced = False  # The policy's race has chosen who makes the copy.
         self.reason: Reason | None = None
         self.timed = False  # The library's own copy has ended when it returns, so its time counts.
         self.seconds: float | None = None  # The library has made the copy, in this time.
@@ -197,7 +196,7 @@ class Copier:
         began, line = copies.clock(), traffic.line(library.name, direction)
         key = line, nbytes.bit_length()
         policy = self._policies.get(key) or self._policies.setdefault(key, Policy())
-        call = Call(began, line, policy, nbytes)
+        call = Call(line, policy, nbytes)
         if direction == "upload":
             self._note_size(call)
         if policy.resting > 0:
@@ -235,7 +234,7 @@ class Copier:
         return store
 
     def _note_declined(self, call: Call, reason: Reason) -> None:
-        call.reason, call.race, call.timed = reason, None, False
+        call.reason, call.raced, call.timed = reason, False, False
         call.policy.note_declined(reason)
 
     def _recover(self, library: Library, error: Exception) -> Reason:
@@ -262,12 +261,12 @@ class Copier:
         # to it by more than they save. No race can see that.
         if start and call.reason and call.policy.is_refill(start, call.reason):
             return False
-        call.race = call.policy.race
-        return call.race.ours_is_next()
+        call.raced = True
+        return call.policy.race.ours_is_next()
 
     def _note_uncached(self, call: Call, ours: bool, seconds: float) -> None:
-        if call.race is not None:
-            call.race.note(ours, seconds / call.nbytes)
+        if call.raced:
+            call.policy.race.note(ours, seconds / call.nbytes)
         if ours or call.timed:
             call.policy.note_uncached(call.nbytes, seconds)
 
