@@ -28,6 +28,7 @@ T = TypeVar("T")
 C = TypeVar("C", bound=Copy)
 
 _MOST_SIZES = 4096
+_STREAK = 4  # After this many uploads of one size from resting lines, the size itself rests.
 
 
 class Library(Protocol):
@@ -41,7 +42,7 @@ class Library(Protocol):
 class Call:
     """The state of one call, from the decision to the record."""
 
-    __slots__ = ("line", "nbytes", "policy", "raced", "reason", "seconds", "timed")
+    __slots__ = ("line", "nbytes", "policy", "raced", "reason", "seconds", "streak", "timed")
 
     def __init__(self, line: Line, policy: Policy, nbytes: int) -> None:
         self.line = line
@@ -50,12 +51,13 @@ class Call:
         self.raced = False  # The policy's race has chosen who makes the copy.
         self.reason: Reason | None = None
         self.timed = False  # The library's own copy has ended when it returns, so its time counts.
-        self.seconds: float | None = None  # The library has made the copy, in this time.
+        self.seconds = 0.0  # The library has made the copy, in this time.
+        self.streak = 0  # It ends a run of this many uploads of its size from resting lines.
 
     def repeat(self) -> None:
         """Record a copy like this one, which its library makes unexamined and untimed."""
         self.policy.resting -= 1
-        self.line.add(self.nbytes, self.seconds or 0.0, 0, self.reason)
+        self.line.add(self.nbytes, self.seconds, 0, self.reason)
 
 
 class Copier:
@@ -67,8 +69,7 @@ class Copier:
         self._admission: AdmissionFilter
         self._policies: dict[tuple[Line, int], Policy] = {}  # The int is the size's logarithm.
         self._accounts: dict[int, Account] = {}  # By their owner's id.
-        # The last upload of each size, or None once two lines have had that size.
-        self._sizes: dict[int, Call | None] = {}
+        self._sizes: dict[int, Call] = {}  # The last upload of each size, if its line rests.
         self._is_set_up = False
         self.libraries: list[Library] = []
         self.store: Store | None = None
@@ -96,21 +97,20 @@ class Copier:
         return min([cap for cap in caps if cap is not None], default=None)
 
     def at_rest(self, nbytes: int) -> Call | None:
-        """The call that an upload of this size is taken to `repeat`, if its line is resting.
+        """The call that an upload of this size is taken to `repeat`, if the size is resting.
 
         Even finding a call's line would add a fifth to a copy of 1 MiB, so adapters ask this first.
         """
         last = self._sizes.get(nbytes)
-        if last is None or last.seconds is None or last.policy.resting <= 0 or traffic.profiling:
-            return None
-        return last
+        return last if last and last.streak == _STREAK and last.policy.resting > 0 else None
 
-    def _note_size(self, call: Call) -> None:
-        sizes, nbytes = self._sizes, call.nbytes
-        if len(sizes) >= _MOST_SIZES and nbytes not in sizes:
-            sizes.clear()
-        last = sizes.get(nbytes, call)
-        sizes[nbytes] = call if last is not None and last.line is call.line else None
+    def _note_rest(self, call: Call, before: Call | None) -> None:
+        """Each rest of a size is followed by a new streak, which any other line can break."""
+        if call.policy.resting > 0 and call.nbytes < costs.SURE_WIN and not traffic.profiling:
+            if len(self._sizes) >= _MOST_SIZES:
+                self._sizes.clear()
+            call.streak = before.streak % _STREAK + 1 if before else 1
+            self._sizes[call.nbytes] = call
 
     # The three ways in
 
@@ -197,8 +197,7 @@ class Copier:
         key = line, nbytes.bit_length()
         policy = self._policies.get(key) or self._policies.setdefault(key, Policy())
         call = Call(line, policy, nbytes)
-        if direction == "upload":
-            self._note_size(call)
+        before = self._sizes.pop(nbytes, None) if direction == "upload" else None
         if policy.resting > 0:
             policy.resting -= 1
             call.reason = policy.reason
@@ -219,6 +218,8 @@ class Copier:
         call.seconds = end - start
         self._note_uncached(call, False, end - start)
         line.add(nbytes, end - began, 0, call.reason)
+        if direction == "upload":
+            self._note_rest(call, before)
         return result
 
     def _open_store(self, library: Library) -> Store:

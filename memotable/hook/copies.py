@@ -65,15 +65,11 @@ class Copy:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.context: Context | None = None
+        self.context: Context | None = None  # The one that the bytes were moved in.
         self.waited = 0.0  # These seconds went to the program's own work on the device.
 
     def visit(self, device: int | None, work: Callable[[Context], T]) -> T:
-        def noting(context: Context) -> T:
-            self.context = context
-            return work(context)
-
-        return in_context(self.store.runtime, device, noting)
+        return in_context(self.store.runtime, device, work)
 
     def refuse_pinned(self, host: Array) -> None:
         """Libraries copy pinned memory at full speed, and later, in stream order."""
@@ -86,23 +82,24 @@ class Copy:
         return context.resolve(stream)
 
     def wait(self, context: Context, stream: Stream) -> None:
-        began = clock()
-        with context.driver.relaxed():  # Another thread may be capturing a graph.
-            context.driver.synchronize_stream(stream.handle)
+        began, driver = clock(), context.driver
+        driver.call_relaxed(driver.synchronize_stream, stream.handle)  # Others may be capturing.
         self.waited += clock() - began
 
 
 class Upload(Copy):
+    # `send` sets these two.
+    nbytes: int  # Those of the device array.
+    filled: Filled
+
     def __init__(self, store: Store, source: Source, cached: bool) -> None:
         super().__init__(store)
         self._source = source
         self.cached = cached
-        self.nbytes = source.nbytes  # After `send`, these are the device array's.
-        self.filled = Filled(source.nbytes, cached=False)
 
     def send(self, context: Context, host: Array, layout: Layout, ptr: int, stream: Stream) -> None:
         store, (owner, bounds, _, _) = self.store, self._source
-        self.nbytes = layout.nbytes
+        self.context, self.nbytes = context, layout.nbytes
         if self.cached:
             self.filled = fill(store, context, host, owner, bounds, layout, ptr, stream)
         else:
@@ -128,7 +125,7 @@ class Download(Copy):
         """
         store, (owner, bounds), image = self.store, owner_of(host), Image.of(host, layout)
         whole = layout.plain and bounds == (start := address(host), start + layout.nbytes)
-        fetching = 0.0
+        self.context, fetching = context, 0.0
 
         def fetch(source: int) -> None:
             nonlocal fetching

@@ -136,7 +136,7 @@ class Policy:
     def note_declined(self, reason: Reason) -> None:
         """Declining takes time, so a line that we keep declining is examined ever less often."""
         self.reason, self.resting = reason, self._rest
-        self._rest = min(2 * self._rest or 1, _LONGEST_REST)
+        self._rest = min(4 * self._rest or 1, _LONGEST_REST)
 
     def note_taken(self, context: Context | None) -> None:
         self._refills, self._rest, self.context = 0, 0, context

@@ -3,6 +3,7 @@
 import pickle
 import threading
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -138,7 +139,7 @@ def test_an_array_rewritten_each_time_is_never_cached(hooked):
     assert hooked.stats().peak_bytes == 0
 
 
-@pytest.mark.parametrize(("profiling", "looks"), [(False, range(20)), (True, [200])])
+@pytest.mark.parametrize(("profiling", "looks"), [(False, range(30)), (True, [200])])
 def test_a_resting_line_is_seldom_looked_up_yet_fully_counted(
     hooked, monkeypatch, profiling, looks
 ):
@@ -150,6 +151,33 @@ def test_a_resting_line_is_seldom_looked_up_yet_fully_counted(
         x += 1
         cupy.asarray(x)
     assert (line.calls, line.nbytes, len(looked) in looks) == (200, 200 * MiB, True)
+
+
+def test_a_size_rests_when_all_its_lines_do(hooked, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    monkeypatch.setattr(traffic, "line", find := Mock(wraps=traffic.line))
+    cupy.asarray(x := random(MiB))  # This line never runs again.
+    for _ in range(400):
+        x += 1
+        cupy.asarray(x)
+        x += 1
+        cupy.asarray(x)
+    calls = [row["calls"] for row in traffic.rows()]
+    assert (len(calls), sum(calls), find.call_count < 150) == (3, 801, True)
+
+
+@pytest.mark.watch
+def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    rewritten, steady, hits = random(MiB), random(MiB), []
+    for step in range(300):
+        for _ in range(2):
+            rewritten += 1
+            cupy.asarray(rewritten)
+        if step >= 100:
+            cupy.asarray(steady)
+        hits.append(hooked.stats().hits)
+    assert hits[-1] - hits[-151] == 150
 
 
 @pytest.mark.watch
