@@ -41,6 +41,10 @@ class Reason(enum.Enum):
         "its arrays die or change before caching pays",
         "Upload each array once, and keep it on the device.",
     )
+    GRADUAL = (
+        "many small arrays, which get entries only as fast as the earlier ones pay",
+        "Keep them in one array, and upload slices of it.",
+    )
     NO_GAIN = "the library's own copy was as quick", "Keep the data on the device."
     NEW_SHAPE = "JAX would compile a program for each new shape", "Pad the arrays to a few shapes."
     OVERLAPPED = "the device was busy, and the library's own copy overlaps its work", None

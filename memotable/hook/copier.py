@@ -281,6 +281,8 @@ class Copier:
             return None
         if not self._can_invest(call.policy):
             return Reason.NEVER_PAYS
+        if call.policy.stake > costs.MOST_AT_STAKE and nbytes < costs.SURE_WIN:
+            return Reason.GRADUAL
         admitted = self._admission.admit(bounds, (start, start + nbytes), nbytes, call.line)
         return None if admitted else Reason.NEW
 

@@ -66,7 +66,9 @@ class Account:
         self._hit: float = _DEAREST_HIT  # The quickest hit so far, in uncached copies.
 
     def invest(self, extra: float, uncached: float) -> None:
-        self.invested += min(max(extra, 0.0), _DEAREST_FILL * uncached)
+        extra = min(max(extra, 0.0), _DEAREST_FILL * uncached)
+        self.invested += extra
+        self.policy.stake += extra
 
     def weigh_hit(self, seconds: float, uncached: float) -> float:
         """The seconds to count for a hit. As in a race the quickest counts, since all are alike."""
@@ -80,6 +82,7 @@ class Account:
         saved = uncached - min(seconds, _DEAREST_CALL * uncached)
         self.gain = min(self.gain + saved, _PATIENCE * uncached)
         self.policy.debt = max(self.policy.debt - saved, -_MOST_CREDIT * uncached)
+        self.policy.stake = max(self.policy.stake - saved, 0.0)
         return self.gain > -_PATIENCE * uncached
 
 
@@ -98,6 +101,7 @@ class Policy:
         "reason",
         "resting",
         "returned",
+        "stake",
     )
 
     def __init__(self) -> None:
@@ -108,7 +112,8 @@ class Policy:
         self.resting = 0  # This many calls go to the library unexamined, for `reason`.
         self.reason = Reason.UNMATCHED
         self.race = Race()
-        self.debt = 0.0  # In seconds.
+        self.debt = 0.0  # In seconds, as is the next.
+        self.stake = 0.0  # Its mirrors, living or not, have cost this much more than they saved.
         self.returned = 0  # For each download that is uploaded again, one more is remembered.
         self.context: Context | None = None  # That of the last copy that we made.
 
@@ -130,8 +135,10 @@ class Policy:
         self._pace = min(self._pace, seconds / nbytes)
 
     def repay(self, nbytes: int) -> None:
+        share = costs.RISKED * self.uncached_seconds(nbytes)
+        self.stake = max(self.stake - share, 0.0)
         if self.debt > 0:
-            self.debt -= costs.RISKED * self.uncached_seconds(nbytes)
+            self.debt -= share
 
     def note_declined(self, reason: Reason) -> None:
         """Declining takes time, so a line that we keep declining is examined ever less often."""

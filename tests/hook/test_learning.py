@@ -135,6 +135,18 @@ def test_mirrors_that_have_yet_to_pay_are_no_debt(library):
 
 
 @pytest.mark.watch
+def test_many_small_arrays_get_entries_as_fast_as_those_pay(library, monkeypatch):
+    monkeypatch.setattr(costs, "MOST_AT_STAKE", 10 * COPY)
+    batches, entries = [random(MiB, seed=i) for i in range(40)], []
+    for _ in range(14):
+        for batch in batches:
+            library.upload(batch)
+        entries.append(len(library.table))
+    assert (entries[:2], entries[-1]) == ([0, 5], 40)
+    assert reasons() == [Reason.GRADUAL.value[0]]
+
+
+@pytest.mark.watch
 def test_small_arrays_are_not_held_to_the_pace_of_large_ones(library):
     """One line sends all of an offloaded model's weights."""
     library.latency, library.stock = 3 * COPY, 100 * COPY
