@@ -53,7 +53,7 @@ class TorchAdapter(Adapter):
         self._torch = module
         self._plain = module.Tensor, module.nn.Parameter
         self._from_numpy = module.from_numpy
-        self._keys: dict[str, int] = {}  # A plain tensor's dispatch keys, by the type of device.
+        self._keys: dict[bool, int] = {}  # A plain tensor's dispatch keys, by its `is_cpu`.
 
     def patch(self) -> None:
         torch = self._torch
@@ -179,13 +179,11 @@ class TorchAdapter(Adapter):
         options = {"device": device, "dtype": dtype, "memory_format": form}
 
         def upload(copy: Upload) -> Tensor:
-            self._check(tensor)
             return send(
                 self._cuda, copy, tensor, lambda: cuda.empty_like(tensor, **options), non_blocking
             )
 
         def download(copy: Download) -> Tensor:
-            self._check(tensor)
             # PyTorch gives a non-blocking download a result in pinned memory.
             if non_blocking or dtype not in (None, tensor.dtype):
                 raise DeclinedError
@@ -205,7 +203,8 @@ class TorchAdapter(Adapter):
         to, of = self._cuda.ordinal(target), self._cuda.ordinal(other)
 
         def check() -> None:
-            self._check(other, target)
+            if not self._is_plain(target):
+                raise DeclinedError
             forbidden = target.is_inference() and not self._torch.is_inference_mode_enabled()
             if forbidden or target.shape != other.shape or dense_axes(target) is None:
                 raise DeclinedError
@@ -258,10 +257,10 @@ class TorchAdapter(Adapter):
     def _plan(
         self, direction: Direction, source: Tensor, ours: Callable[[Any], Tensor], stock: Stock
     ) -> Stock:
+        if not self._is_plain(source):  # It may have no memory to look at.
+            return partial(self.copier.leave, self, direction, source.nbytes, stock)
         if direction == "download":
             return partial(self.copier.download, self, source.nbytes, ours, stock)
-        if not self._has_plain_keys(source):  # It may have no memory to look at.
-            return partial(self.copier.leave, self, direction, source.nbytes, stock)
         owner, bounds = owner_of_storage(source.untyped_storage())
         found = Source(owner, bounds, source.data_ptr(), source.nbytes)
         return partial(self.copier.upload, self, found, ours, stock)
@@ -277,24 +276,18 @@ class TorchAdapter(Adapter):
             or torch.autograd.forward_ad._current_level >= 0
         )
 
-    def _has_plain_keys(self, tensor: Tensor) -> bool:
-        """Each special kind of tensor, such as a conjugated or a nested one, has its own key."""
-        torch, kind = self._torch, tensor.device.type
-        if not self._is_unwatched():
+    def _is_plain(self, tensor: Tensor) -> bool:
+        """Whether a copy from or to it would only move bytes, and those bytes exist."""
+        torch = self._torch
+        if (tensor.requires_grad and torch.is_grad_enabled()) or not self._is_unwatched():
             return False
-        if (plain := self._keys.get(kind)) is None:
+        # Each special kind of tensor, such as a conjugated or a nested one, has its own key.
+        if (plain := self._keys.get(tensor.is_cpu)) is None:
             with torch.inference_mode(False):
                 sample = torch.empty(0, device=tensor.device)
-            plain = self._keys[kind] = torch._C._dispatch_keys(sample).raw_repr()
-        return not torch._C._dispatch_keys(tensor).raw_repr() & ~plain
-
-    def _check(self, *operands: Tensor) -> None:
-        records = self._torch.is_grad_enabled()
-        for tensor in operands:
-            if (records and tensor.requires_grad) or not self._has_plain_keys(tensor):
-                raise DeclinedError
-            if not tensors.fits_its_storage(tensor):
-                raise DeclinedError
+            plain = self._keys[tensor.is_cpu] = torch._C._dispatch_keys(sample).raw_repr()
+        is_special = torch._C._dispatch_keys(tensor).raw_repr() & ~plain
+        return not is_special and tensors.fits_its_storage(tensor)
 
 
 def _choose(

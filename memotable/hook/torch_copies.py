@@ -91,11 +91,12 @@ def send(
         raise DeclinedError
     host, ordinal = _in_order_of(target, tensors.view_as(source, of)), cuda.ordinal(target)
     assert ordinal is not None
+    # PyTorch's casts never warn.
+    quietly = upload.send if to is of else np.errstate(all="ignore")(upload.send)
 
     def work(context: Context) -> None:
         stream = upload.stream(context, cuda.stream(ordinal), host)
-        with np.errstate(all="ignore"):  # PyTorch's casts never warn.
-            upload.send(context, host, Layout(host, to, "C"), target.data_ptr(), stream)
+        quietly(context, host, Layout(host, to, "C"), target.data_ptr(), stream)
         if not non_blocking:
             upload.wait(context, stream)
 
