@@ -258,9 +258,11 @@ class Copier:
         if (known := library.prefers_engine(direction, call.nbytes)) is not None:
             return known
         call.timed = True
+        if start and call.reason:
+            call.policy.note_source(start, call.reason)
         # Other cores would take a buffer out of this one's cache, and slow the program's next write
         # to it by more than they save. No race can see that.
-        if start and call.reason and call.policy.is_refill(start, call.reason):
+        if call.policy.refills:
             return False
         call.raced = True
         return call.policy.race.ours_is_next()

@@ -92,13 +92,13 @@ class Policy:
     __slots__ = (
         "_accounts",
         "_pace",
-        "_refills",
         "_rest",
         "_sources",
         "context",
         "debt",
         "race",
         "reason",
+        "refills",
         "resting",
         "returned",
         "stake",
@@ -107,8 +107,9 @@ class Policy:
     def __init__(self) -> None:
         self._accounts: deque[Account] = deque()  # They are charged once their mirrors have gone.
         self._pace = math.inf  # The fewest seconds that an uncached byte has taken.
-        self._refills = self._rest = 0
+        self._rest = 0  # The length of the next rest.
         self._sources: deque[int] = deque(maxlen=_SOURCES)  # Where its last uploads began.
+        self.refills = 0  # This many in a row began at one of those.
         self.resting = 0  # This many calls go to the library unexamined, for `reason`.
         self.reason = Reason.UNMATCHED
         self.race = Race()
@@ -117,16 +118,15 @@ class Policy:
         self.returned = 0  # For each download that is uploaded again, one more is remembered.
         self.context: Context | None = None  # That of the last copy that we made.
 
-    def is_refill(self, start: int, reason: Reason) -> bool:
-        """Note an uncached upload from this address, and say if one of the last few was too."""
-        if start not in self._sources:
+    def note_source(self, start: int, reason: Reason) -> None:
+        """Note an uncached upload from this address. A run of refills puts the line to rest."""
+        if start in self._sources:
+            self.refills += 1
+        else:
             self._sources.append(start)
-            self._refills = 0
-            return False
-        self._refills += 1
-        if self._refills >= _REFILLS:
+            self.refills = 0
+        if self.refills >= _REFILLS:
             self.note_declined(reason)
-        return True
 
     def uncached_seconds(self, nbytes: int) -> float:
         return nbytes * self._pace if self._pace < math.inf else nbytes / costs.STOCK_RATE
@@ -146,7 +146,7 @@ class Policy:
         self._rest = min(4 * self._rest or 1, _LONGEST_REST)
 
     def note_taken(self, context: Context | None) -> None:
-        self._refills, self._rest, self.context = 0, 0, context
+        self.refills, self._rest, self.context = 0, 0, context
 
     def open(self, key: int, mirrors: Sized) -> Account:
         self._accounts.append(account := Account(self, key, mirrors))
