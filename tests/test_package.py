@@ -123,7 +123,8 @@ def test_importing_has_no_side_effect():
         import logging, sys, threading
         before = set(sys.modules)  # cuda-bindings 12.9 imports itself at start-up
         import memotable, memotable.cli
-        heavy = {"cupy", "cuda", "torch", "jax", "numba", "distributed", "IPython"}
+        heavy = {"cupy", "cuda", "torch", "jax", "numba", "distributed", "IPython", "psutil"}
+        heavy |= {"importlib.metadata"}
         heavy &= set(sys.modules) - before
         print(heavy, threading.active_count(), logging.getLogger("memotable.gc").handlers)
     """

@@ -5,8 +5,6 @@ import sys
 from collections.abc import Sequence
 
 from memotable import __version__, hook
-from memotable.cli.demo import demo
-from memotable.cli.doctor import doctor
 from memotable.cli.run import run
 from memotable.cli.seccomp import DESCRIPTION, seccomp
 from memotable.diagnostics.report import form_for
@@ -76,6 +74,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run(program, settings, not options.no_children, options.report)
     if options.command == "seccomp":
         return seccomp()
+    # A program under `run` must not wait for what these import.
+    from memotable.cli.demo import demo
+    from memotable.cli.doctor import doctor
+
     try:
         return demo(options.size) if options.command == "demo" else doctor()
     except MemoTableError as error:

@@ -10,13 +10,13 @@ import weakref
 from itertools import starmap
 from typing import Any
 
-import psutil
 from cuda.bindings import driver as cu
 
 from memotable.driver.base import ContextInfo, Driver, Event, MemoryModel, Pool, cannot_start
 from memotable.driver.gather import Gather, ptx
 from memotable.errors import BackendError, OutOfMemoryError
 from memotable.host import Span
+from memotable.host.ram import machine_ram
 
 _Result = cu.CUresult
 _Pointer = cu.CUpointer_attribute
@@ -207,7 +207,7 @@ class CudaDriver(Driver):
             raise _failure("cuMemGetInfo", error)
         if self.memory_model(device).integrated:
             # The driver counts the page cache as used, though the kernel gives that up on demand.
-            free = min(max(free, psutil.virtual_memory().available), total)
+            free = min(max(free, machine_ram()), total)
         return free, total
 
     def context_id(self) -> int:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from memotable.interrupts import ignoring
 
 # For each version of cgroups: the limit's file, the usage's file, and the statistics' prefix.
@@ -12,8 +10,15 @@ _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 _V2 = "memory.max", "memory.current", ""
 
 
+def machine_ram() -> int:
+    """What is available on the whole machine, page cache included."""
+    import psutil  # It is slow to import, and few programs come here.
+
+    return int(psutil.virtual_memory().available)
+
+
 def available_ram(root: Path = Path("/")) -> int:
-    return min([int(psutil.virtual_memory().available), *_room_in_cgroups(root)])
+    return min([machine_ram(), *_room_in_cgroups(root)])
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
