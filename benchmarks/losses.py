@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -60,20 +59,26 @@ def _loss(where: str, library: str, step: Callable[..., None], nbytes: int) -> R
     """Whole loops, host work included, alternating so that drift hits both alike."""
     up, a, steps = uploaders()[library], random(nbytes), _STEPS[nbytes]
 
-    def loop() -> float:
+    def timed(part: range) -> float:
         start = time.perf_counter()
-        for i in range(steps):
+        for i in part:
             step(up, a, i)
             synchronize()
-        return (time.perf_counter() - start) / steps
+        return time.perf_counter() - start
+
+    def loop() -> tuple[float, float]:
+        """The mean time of a step: over the whole loop, and over its second half."""
+        first, second = map(timed, (range(steps // 2), range(steps // 2, steps)))
+        return (first + second) / steps, 2 * second / steps
 
     stock, hooked = [], []
     for _ in range(5):
         stock.append(loop())
         with memotable.install():
             hooked.append(loop())
+    (theirs, their_half), (ours, our_half) = np.median([stock, hooked], axis=1).tolist()
     name = f"{where}{library}, {step.__name__.replace('_', ' ').strip()}, {size(nbytes)}"
-    return Row(name, statistics.median(hooked), "stock", statistics.median(stock), TARGET)
+    return Row(name, ours, "stock", theirs, TARGET, {"second half": their_half / our_half})
 
 
 def _rows(where: str, libraries: list[str]) -> Iterator[Row]:
