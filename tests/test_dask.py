@@ -10,7 +10,7 @@ pytest.importorskip("distributed")
 # In a process of its own, since Dask starts threads, changes logging and tunes the collector.
 CLUSTER = """
     import json, sys
-    import distributed, memotable.dask, numpy as np
+    import dask, distributed, memotable.dask, numpy as np
 
     def total(x, turn):
         return int(memotable.download(memotable.asarray(x)).sum()) + turn
@@ -20,6 +20,8 @@ CLUSTER = """
         hooked = [each.table is table for each in memotable.hook._installations]
         return table.limit, table.validate, len(table), hooked
 
+    # Every two seconds, Dask's memory manager would drop the second copy of a broadcast array.
+    dask.config.set({"distributed.scheduler.active-memory-manager.start": False})
     processes = sys.argv[1] == "processes"
     cluster = distributed.LocalCluster(
         n_workers=2, threads_per_worker=1, processes=processes, memory_limit=0, protocol="tcp://",

@@ -267,8 +267,9 @@ def test_unmodified_workers_get_hits(run, method, library, upload):
         import numpy, {library}
         def work():
             x = numpy.ones(16 * MiB, "f4")
-            for _ in range(5):
+            for _ in range(12):  # JAX keeps the uploads that find the device busy.
                 {upload}
     """
     result = run(code, in_process(method, "work"))
-    assert re.search(r"memotable: [34] hits.*\nmemotable: this counts 1 worker\n", result.stderr)
+    hits = re.search(r"memotable: (\d+) hits.*\nmemotable: this counts 1 worker\n", result.stderr)
+    assert int(hits[1]) >= 3
