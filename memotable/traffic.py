@@ -37,6 +37,10 @@ class Reason(enum.Enum):
         "checking it would cost more than sending it",
         "Allow the write watch: `memotable doctor` says how.",
     )
+    MAPPED = (
+        "mapped from a file or shared, so checking it would cost more than sending it",
+        "Copy it into the process's own memory first.",
+    )
     NEVER_PAYS = (
         "its arrays die or change before caching pays",
         "Upload each array once, and keep it on the device.",

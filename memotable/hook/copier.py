@@ -7,8 +7,6 @@ goes wrong on the first two ways leads to the third, so the only errors are the 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-import numpy as np
-
 from memotable import events
 from memotable.api import MemoTable, store_of
 from memotable.cache.counting import count_download, count_uncached
@@ -21,13 +19,15 @@ from memotable.hook import copies, costs
 from memotable.hook.admission import AdmissionFilter
 from memotable.hook.copies import Copy, DeclinedError, Download, Source, Upload
 from memotable.hook.policy import Account, Policy
+from memotable.host import Span
+from memotable.host.mappings import backing
 from memotable.interrupts import ignoring, reraise_interrupt
 from memotable.traffic import Direction, Line, Reason, traffic
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Copy)
 
-_MOST_SIZES = 4096
+_MOST_KEPT = 4096  # Of sizes, and of mapped owners.
 _STREAK = 4  # After this many uploads of one size from resting lines, the size itself rests.
 
 
@@ -70,6 +70,7 @@ class Copier:
         self._policies: dict[tuple[Line, int], Policy] = {}  # The int is the size's logarithm.
         self._accounts: dict[int, Account] = {}  # By their owner's id.
         self._sizes: dict[int, Call] = {}  # The last upload of each size, if its line rests.
+        self._mapped: set[Span] = set()  # The bounds of owners that no watch can cover.
         self._is_set_up = False
         self.libraries: list[Library] = []
         self.store: Store | None = None
@@ -107,7 +108,7 @@ class Copier:
     def _note_rest(self, call: Call, before: Call | None) -> None:
         """Each rest of a size is followed by a new streak, which any other line can break."""
         if call.policy.resting > 0 and call.nbytes < costs.SURE_WIN and not traffic.profiling:
-            if len(self._sizes) >= _MOST_SIZES:
+            if len(self._sizes) >= _MOST_KEPT:
                 self._sizes.clear()
             call.streak = before.streak % _STREAK + 1 if before else 1
             self._sizes[call.nbytes] = call
@@ -277,16 +278,24 @@ class Copier:
 
     def _why_uncached(self, call: Call, store: Store, source: Source) -> Reason | None:
         owner, bounds, start, nbytes = source
-        if (type(owner) is np.memmap or _hits_hash(store)) and not costs.hashing_pays(nbytes):
-            return Reason.HASHING
+        mapped = bounds in self._mapped
+        if (mapped or _hits_hash(store)) and not costs.hashing_pays(nbytes):
+            return Reason.MAPPED if mapped else Reason.HASHING
         if (record := store.owners.get(id(owner))) is not None and record() is owner:
             return None
         if not self._can_invest(call.policy):
             return Reason.NEVER_PAYS
         if call.policy.stake > costs.MOST_AT_STAKE and nbytes < costs.SURE_WIN:
             return Reason.GRADUAL
-        admitted = self._admission.admit(bounds, (start, start + nbytes), nbytes, call.line)
-        return None if admitted else Reason.NEW
+        if not self._admission.admit(bounds, (start, start + nbytes), nbytes, call.line):
+            return Reason.NEW
+        # Asking the kernel takes time, so it waits until an owner has been admitted.
+        if not mapped and (kind := backing(bounds)) is not None and not kind.anonymous:
+            if len(self._mapped) >= _MOST_KEPT:
+                self._mapped.clear()
+            self._mapped.add(bounds)
+            return None if costs.hashing_pays(nbytes) else Reason.MAPPED
+        return None
 
     def _can_invest(self, policy: Policy) -> bool:
         for ended in policy.settle():

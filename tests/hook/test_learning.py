@@ -1,5 +1,6 @@
 """What the hook learns from each line's timings. The clock moves only as the tests say."""
 
+import mmap
 import threading
 
 import numpy as np
@@ -144,6 +145,22 @@ def test_many_small_arrays_get_entries_as_fast_as_those_pay(library, monkeypatch
         entries.append(len(library.table))
     assert (entries[:2], entries[-1]) == ([0, 5], 40)
     assert reasons() == [Reason.GRADUAL.value[0]]
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize("source", ["file", "shared memory"])
+def test_mapped_memory_is_cached_only_where_hashing_pays(library, monkeypatch, tmp_path, source):
+    monkeypatch.setattr(costs, "hashing_pays", lambda nbytes: nbytes > MiB)
+    with (tmp_path / "weights").open("w+b") as file:
+        file.truncate(5 * MiB)
+        mapping = mmap.mmap(file.fileno() if source == "file" else -1, 5 * MiB)
+    small, large = np.frombuffer(mapping, "u1", MiB), np.frombuffer(mapping, "u1", offset=MiB)
+    for _ in range(5):
+        library.upload(small)
+    assert (len(library.table), reasons()) == (0, [Reason.MAPPED.value[0]])
+    for _ in range(3):
+        library.upload(large)
+    assert (len(library.table), library.table.stats().hits) == (1, 1)
 
 
 @pytest.mark.watch
