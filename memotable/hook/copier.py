@@ -218,6 +218,8 @@ class Copier:
         end = copies.clock()
         call.seconds = end - start
         self._note_uncached(call, False, end - start)
+        if call.raced and call.reason and nbytes < costs.SURE_WIN:
+            policy.note_examined_in_vain(start - began, nbytes, call.reason)
         line.add(nbytes, end - began, 0, call.reason)
         if direction == "upload":
             self._note_rest(call, before)

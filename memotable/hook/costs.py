@@ -17,8 +17,8 @@ SURE_WIN = 16 * MiB
 RISKED = 0.02  # Bets that never pay may cost this share of the copies' time.
 
 # These are in seconds.
-# Below `SURE_WIN` an entry takes many hits to pay, and the program may end first. So one line may
-# have only this much invested in entries that have yet to.
+# Below `SURE_WIN`, finding repeats and making their entries take many hits to pay, and the program
+# may end first. So one line may have only this much invested in them.
 MOST_AT_STAKE = 0.05
 TEARDOWN = 150e-6  # Ending a mirror's watch and freeing it take this long.
 _WRITE_FAULT = 1.5e-6  # The first write to a watched page takes this much longer.

@@ -14,7 +14,7 @@ from memotable.device.context import Context
 from memotable.hook import costs
 from memotable.traffic import Reason
 
-_LONGEST_REST = 64  # In calls.
+_LONGEST_REST = 256  # In calls.
 _REFILLS = 4  # After this many uploads in a row from refilled buffers, the line rests.
 _HEATS = 3  # A race times each side this many times.
 _FIRST_TERM, _LONGEST_TERM = 64, 4096  # The winner then makes this many copies.
@@ -114,7 +114,7 @@ class Policy:
         self.reason = Reason.UNMATCHED
         self.race = Race()
         self.debt = 0.0  # In seconds, as is the next.
-        self.stake = 0.0  # Its mirrors, living or not, have cost this much more than they saved.
+        self.stake = 0.0  # Mirrors, living or not, and looking for repeats have yet to save this.
         self.returned = 0  # For each download that is uploaded again, one more is remembered.
         self.context: Context | None = None  # That of the last copy that we made.
 
@@ -144,6 +144,13 @@ class Policy:
         """Declining takes time, so a line that we keep declining is examined ever less often."""
         self.reason, self.resting = reason, self._rest
         self._rest = min(4 * self._rest or 1, _LONGEST_REST)
+
+    def note_examined_in_vain(self, seconds: float, nbytes: int, reason: Reason) -> None:
+        """The library has won a copy. Only looking at each one finds repeats, but that is a bet."""
+        self.stake += seconds
+        if self.stake > costs.MOST_AT_STAKE:
+            self.note_declined(reason)
+            self.repay(self.resting * nbytes)
 
     def note_taken(self, context: Context | None) -> None:
         self.refills, self._rest, self.context = 0, 0, context

@@ -170,7 +170,7 @@ def test_a_size_rests_when_all_its_lines_do(hooked, monkeypatch):
 def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch):
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
     rewritten, steady, hits = random(MiB), random(MiB), []
-    for step in range(300):
+    for step in range(400):
         for _ in range(2):
             rewritten += 1
             cupy.asarray(rewritten)

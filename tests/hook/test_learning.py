@@ -252,12 +252,29 @@ def test_a_buffer_that_the_program_refills_stays_on_its_core(library, monkeypatc
 def test_a_line_that_rests_still_caches_what_can_gain(library, monkeypatch):
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
     x, large, hits = random(MiB), random(4 * MiB), []
-    for i in range(400):
+    for i in range(700):
         if i < 100:
             x += 1
         library.upload(large if 100 <= i < 103 else x)
         hits.append(library.table.stats().hits)
     assert (hits[99], hits[102], hits[-1] - hits[-11]) == (0, 1, 10)
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_line_whose_library_is_quicker_loses_little_to_being_examined(
+    library, clock, monkeypatch, direction
+):
+    def slow(nbytes):
+        clock.now += COPY / 2
+        return False
+
+    monkeypatch.setattr(costs, "engine_wins", slow)
+    monkeypatch.setattr(costs, "MOST_AT_STAKE", 10 * COPY)
+    library.stock, arrays = 0.9 * COPY, [random(MiB) for _ in range(7)]
+    for x in arrays * 300:
+        x += 1
+        getattr(library, direction)(x)
+    assert 2100 * library.stock / clock.now > 0.96
 
 
 def test_a_race_is_run_again(library, monkeypatch):

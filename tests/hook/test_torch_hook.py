@@ -590,14 +590,14 @@ def test_a_line_rests_while_its_buffer_is_refilled_and_hits_once_that_stops(hook
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
     x = random(MiB)
     with hooked() as table:
-        for step in range(300):
+        for step in range(700):
             if step < 100:
                 x += 1
             result = torch.from_numpy(x).to(DEVICE)
             assert (result[0].item(), result[-1].item()) == (x[0], x[-1])
             assert (on_host := torch.from_numpy(x)).to("cpu") is on_host
         stats = table.stats()
-    assert [row["calls"] for row in traffic.rows()] == [300]
+    assert [row["calls"] for row in traffic.rows()] == [700]
     assert (stats.misses < 20, stats.hits > 50) == (True, True)
 
 
