@@ -4,21 +4,24 @@ It is kept without a table, since a program that has no large copy never makes o
 """
 
 import enum
-import functools
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import FrameType
 from typing import Literal, TypeAlias, TypedDict
 
 from memotable.fork import after_fork
 
 Direction: TypeAlias = Literal["upload", "download"]
-_Place: TypeAlias = tuple[CodeType, int]  # The second is an offset into the bytecode.
+_Place: TypeAlias = tuple[str, int, int]  # A file, a function's first line, and a bytecode offset.
+_Heading: TypeAlias = tuple[str | None, str | None, str, Direction]  # A row's first four fields.
+_Origin: TypeAlias = Literal["hooked", "installed", "program"]
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not safe on threads.
 _MOST_LINES = 4096
 _HOOKED = "memotable", "cupy", "torch", "jax", "numba", "numba_cuda"
+
+_origins: dict[str, _Origin] = {}  # By file name.
 
 
 class Reason(enum.Enum):
@@ -104,28 +107,29 @@ class Traffic:
         self.profiling = False  # While this is set, small copies are recorded too.
         # What the hook has left alone altogether, and why, by the library's name.
         self.left_alone: dict[str, str] = {}
-        self._lines: dict[tuple[_Place | None, _Place | None, str, Direction], Line] = {}
-        # This takes the first four fields of a row. A worker's lines also write to shared memory.
+        self._lines: dict[tuple[object, ...], tuple[_Heading, Line]] = {}
+        # This takes a heading. A worker's lines also write to shared memory.
         self.new_line: Callable[[str | None, str | None, str, Direction], Line] = lambda *_: Line()
 
     def line(self, library: str, direction: Direction) -> Line:
         """The totals for the line that this thread is running."""
-        key = *_places(), library, direction
-        if (line := self._lines.get(key)) is None:
+        inner, caller = _frames()
+        key = _place(inner), _place(caller), library, direction
+        if (found := self._lines.get(key)) is None:
             if len(self._lines) >= _MOST_LINES:  # Generated code can have any number of lines.
-                key = None, None, library, direction
-            line = self._lines.get(key) or self._lines.setdefault(
-                key, self.new_line(_format(key[0]), _format(key[1]), library, direction)
+                inner, caller, key = None, None, (None, None, library, direction)
+            heading = _format(inner), _format(caller), library, direction
+            found = self._lines.get(key) or self._lines.setdefault(
+                key, (heading, self.new_line(*heading))
             )
-        return line
+        return found[1]
 
     def rows(self) -> list[Row]:
         """One for each line and direction, the slowest first."""
-        lines: dict[tuple[str | None, str | None, str, Direction], list[Line]] = {}
-        for (place, caller, library, direction), line in self._lines.copy().items():
+        lines: dict[_Heading, list[Line]] = {}
+        for heading, line in self._lines.copy().values():
             if line.calls:
-                key = _format(place), _format(caller), library, direction
-                lines.setdefault(key, []).append(line)
+                lines.setdefault(heading, []).append(line)
         return sorted((make_row(*key, each) for key, each in lines.items()), key=_slowest_first)
 
     def clear(self) -> None:
@@ -159,33 +163,45 @@ def make_row(
     )
 
 
-def _places() -> tuple[_Place | None, _Place | None]:
-    """The innermost line outside the array libraries, and the program's own, if that is another."""
-    frame, inner = sys._getframe(2), None
+def _frames() -> tuple[FrameType | None, FrameType | None]:
+    """The innermost frame outside the array libraries, and the program's own, if that is another.
+
+    Inside a model the stack has dozens of frames, so each costs only one look-up.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    inner = None
     while frame is not None:
-        package = frame.f_globals.get("__package__")
-        if type(package) is not str or package.partition(".")[0] not in _HOOKED:
-            place = frame.f_code, frame.f_lasti
-            if not _is_installed(place[0].co_filename):
-                return (place, None) if inner is None else (inner, place)
-            inner = inner or place
-        frame = frame.f_back  # type: ignore[assignment]
+        origin = _origins.get(frame.f_code.co_filename) or _origin_of(frame)
+        if origin == "program":
+            return (frame, None) if inner is None else (inner, frame)
+        if inner is None and origin == "installed":
+            inner = frame
+        frame = frame.f_back
     return inner, None
 
 
-@functools.lru_cache(4096)
-def _is_installed(filename: str) -> bool:
-    return filename.startswith(("<frozen", _STANDARD_LIBRARY)) or any(
+def _origin_of(frame: FrameType) -> _Origin:
+    filename, package = frame.f_code.co_filename, frame.f_globals.get("__package__")
+    origin: _Origin = "program"
+    if type(package) is str and package.partition(".")[0] in _HOOKED:
+        origin = "hooked"
+    elif filename.startswith(("<frozen", _STANDARD_LIBRARY)) or any(
         part in filename for part in ("site-packages", "dist-packages")
-    )
+    ):
+        origin = "installed"
+    # Code from any package can have a name such as "<string>".
+    if len(_origins) < _MOST_LINES and not filename.startswith("<"):
+        _origins[filename] = origin
+    return origin
 
 
-def _format(place: _Place | None) -> str | None:
-    if place is None:
-        return None
-    code, offset = place
-    number = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
-    return f"{code.co_filename}:{number}"
+def _place(frame: FrameType | None) -> _Place | None:
+    """This is far quicker to make and to hash than a line number or a code object."""
+    return frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
+
+
+def _format(frame: FrameType | None) -> str | None:
+    return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 traffic = Traffic()

@@ -111,20 +111,26 @@ class JaxAdapter(Adapter):
     def _is_large(self, obj: Any) -> bool:
         return type(obj) in self._arrays and obj.nbytes >= SMALLEST
 
+    def _is_worth_a_detour(self, obj: Any) -> bool:
+        """A profile would otherwise leave out batches that are large, though too small to gain."""
+        least = costs.SMALLEST if traffic.profiling else SMALLEST
+        return type(obj) in self._arrays and obj.nbytes >= least
+
     # Uploads
 
     def _wrap_fast_path(self, stock: Callable[..., Any]) -> Any:
         """A jitted function uploads in C++, except for an argument that has a layout."""
+        wanted = self._is_worth_a_detour
 
         def get_data(executable: Any, tree: Any, flat: Any, *rest: Any, **options: Any) -> Any:
             data = stock(executable, tree, flat, *rest, **options)
-            if data is None or not self.copier.active or not any(map(self._is_large, flat)):
+            if data is None or not self.copier.active or not any(map(wanted, flat)):
                 return data
             args = [*data.const_args, *flat]
             kept = [arg for arg, keep in zip(args, data.kept_var_bitvec, strict=True) if keep]
             layouts = [
                 self._marked(tuple(range(arg.ndim)))
-                if layout is None and self._is_large(arg) and ordinal_of(sharding) is not None
+                if layout is None and wanted(arg) and ordinal_of(sharding) is not None
                 else layout
                 for arg, sharding, layout in zip(
                     kept, data.in_shardings, data.in_device_local_layouts, strict=True

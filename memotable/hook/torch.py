@@ -21,7 +21,7 @@ from memotable.host import Array, tensors
 from memotable.host.inputs import owner_of_storage
 from memotable.host.memory import address, array_at, ask_for_huge_pages
 from memotable.interrupts import reraise_interrupt
-from memotable.traffic import Direction, traffic
+from memotable.traffic import Direction, Reason, traffic
 
 Stock = Callable[[], Tensor]
 
@@ -257,6 +257,8 @@ class TorchAdapter(Adapter):
     def _plan(
         self, direction: Direction, source: Tensor, ours: Callable[[Any], Tensor], stock: Stock
     ) -> Stock:
+        if source.nbytes < costs.SMALLEST:
+            return partial(self.copier.leave, self, direction, source.nbytes, stock, Reason.SMALL)
         if not self._is_plain(source):  # It may have no memory to look at.
             return partial(self.copier.leave, self, direction, source.nbytes, stock)
         if direction == "download":

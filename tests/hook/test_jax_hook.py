@@ -155,6 +155,17 @@ def test_jitted_functions_are_not_traced_again_and_keep_their_fast_path(hooked):
     assert (traces, table.stats()) == ([1], before)
 
 
+def test_a_profile_shows_a_jitted_functions_batches_that_are_too_small(hooked, monkeypatch):
+    monkeypatch.setattr(adapter, "SMALLEST", 8 * MiB)
+    monkeypatch.setattr(traffic, "profiling", True)
+    x, f = random(2 * MiB, "f4"), jax.jit(lambda a: a + 1)
+    with hooked():
+        for _ in range(5):
+            np.testing.assert_array_equal(f(x), x + 1)
+    [row] = [row for row in traffic.rows() if row["direction"] == "upload"]
+    assert (row["calls"], row["nbytes"], row["reason"]) == (5, 10 * MiB, Reason.SMALL.value[0])
+
+
 def test_transfer_guards_still_refuse(hooked):
     x = random(4 * MiB, "f8")
 
