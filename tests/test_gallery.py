@@ -4,6 +4,7 @@ import json
 import os
 import textwrap
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from benchmarks.gallery import report, suites
 from benchmarks.gallery.__main__ import main
 from benchmarks.gallery.catalog import PROGRAMS, Program
 from benchmarks.gallery.memory import PeakMemory
+from benchmarks.gallery.plugin import Recorder
 from benchmarks.gallery.processes import ROOT
 from benchmarks.gallery.results import compare
 from benchmarks.gallery.trials import Run, Settings, Trial, take_turns
@@ -154,6 +156,12 @@ def test_a_slice_reports_the_tests_that_differ(importable, capsys):
         "  test_toy.py::test_thresholds: passed without the hook, and failed with it",
         "  the hook took no copy, so this proves nothing",
     ]
+
+
+def test_counting_a_copy_passes_on_all_its_arguments():
+    copy = Mock()
+    Recorder(None).counting("downloads", copy)(1, new=True)
+    copy.assert_called_once_with(1, new=True)
 
 
 def test_a_slice_passes_only_if_both_runs_end():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import pytest
 import benchmarks.gallery.programs  # noqa: F401  # It makes numba-cuda work with NumPy 2.5.
 import memotable
 from memotable import hook
-from memotable.hook import copies, costs
+from memotable.hook import copies, costs, jax_arrays
 from memotable.hook import jax as jax_adapter
 from memotable.traffic import traffic
 
@@ -30,6 +31,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(recorder := Recorder(config.getoption("outcomes")))
     if config.getoption("hook"):
         costs.SMALLEST = costs.SURE_WIN = jax_adapter.SMALLEST = jax_adapter.SURE_WIN = THRESHOLD
+        # JAX would keep copies this small: they pay for no compiling, and are worth no wait.
+        jax_arrays.FIRST_BUDGET, costs.STOCK_RATE = math.inf, THRESHOLD
         copies.Upload.send = recorder.counting("uploads", copies.Upload.send)
         copies.Download.fetch = recorder.counting("downloads", copies.Download.fetch)
         hook.install_lazily(memotable.default_table)
@@ -55,8 +58,8 @@ class Recorder:
         """The table's own counters would include copies that were left to the library."""
 
         @functools.wraps(copy)
-        def counted(*args: Any) -> None:
-            copy(*args)
+        def counted(*args: Any, **options: Any) -> None:
+            copy(*args, **options)
             self._taken[name] += 1
 
         return counted

@@ -11,7 +11,7 @@ from memotable.hook.copies import DeclinedError
 from memotable.host import Array
 from memotable.traffic import Reason
 
-_POLL, _FIRST_BUDGET = 20e-6, 0.1  # In seconds.
+_POLL, FIRST_BUDGET = 20e-6, 0.1  # In seconds.
 _PROGRAMS = 256
 
 
@@ -70,7 +70,7 @@ class CompileBudget:
     """
 
     def __init__(self) -> None:
-        self._seconds = _FIRST_BUDGET
+        self._seconds = FIRST_BUDGET
         self._known: dict[tuple[Any, ...], None] = {}
 
     def note_upload(self, stock_seconds: float) -> None:
