@@ -26,12 +26,15 @@ def run_process(
     """Run `command` in `folder`, where it can import the benchmarks. No child outlives it."""
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     path = os.pathsep.join([str(ROOT), *map(os.path.abspath, inherited)])
+    variables = {**environment, **os.environ, "PYTHONPATH": path}
+    if "PYTHONPYCACHEPREFIX" in environment:
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         start = time.perf_counter()
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env={**environment, **os.environ, "PYTHONPATH": path},
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

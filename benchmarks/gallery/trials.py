@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.gallery.catalog import Program, why_skipped
 from benchmarks.gallery.memory import PeakMemory, nvml_gauge
-from benchmarks.gallery.processes import run_process
+from benchmarks.gallery.processes import ROOT, run_process
 from benchmarks.gallery.results import Agreement, Arrays, compare
 
 Side: TypeAlias = Literal["warm-up", "stock", "hooked"]
@@ -84,7 +84,7 @@ class Trial:
         command += ["-m", self.program.module, str(path), *settings.arguments]
         # Left to itself, a JAX that cannot use the GPU would quietly compute on the CPU.
         platforms = "cpu" if "--cpu" in settings.arguments else "cuda,cpu"
-        environment = _ENVIRONMENT | {"JAX_PLATFORMS": platforms}
+        environment = _ENVIRONMENT | {"JAX_PLATFORMS": platforms} | _bytecode_in(folder.parent)
         with PeakMemory(nvml_gauge()) as peak:
             seconds, output, failure = run_process(command, folder, environment, settings.timeout)
         if failure is not None or not path.exists():
@@ -97,9 +97,16 @@ class Trial:
             self.profile = "".join(output.partition("memotable: ")[1:]).rstrip()
 
 
+def _bytecode_in(folder: Path) -> dict[str, str]:
+    """Some installations have none, and would compile every module in every run."""
+    return {"PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+
+
 def take_turns(trials: Sequence[Trial], folder: Path, settings: Settings) -> Iterator[Trial]:
     """Yield a trial after each of its rounds. Every program has one before any has a second."""
     deadline = time.monotonic() + settings.seconds
+    compiling = sys.executable, "-m", "compileall", str(ROOT / "memotable")
+    run_process(compiling, folder, _bytecode_in(folder), settings.timeout)  # No warm-up imports it.
     for number in range(settings.rounds):
         for trial in trials:
             if trial.skipped or trial.failure:
