@@ -32,6 +32,7 @@ class WatchDetector(Detector):
         "_questions",
         "_regions",
         "_versions",
+        "_written",
         "covered",
     )
 
@@ -44,6 +45,7 @@ class WatchDetector(Detector):
         self._pending_dirty = RangeSet()  # These were read from a log, and not yet reported.
         self._asked: Span | None = None  # The range that `_questions` are about.
         self._questions: list[tuple[Region, tuple[bytearray, ...]]] = []
+        self._written: Span | None = None  # A write was found here, and has not been re-armed.
         head, tail = image.offsets((0, self._pages[0])), image.offsets((self._pages[1], bounds[1]))
         self.covered = max(head[1], 0), min(tail[0], image.nbytes)
 
@@ -76,6 +78,8 @@ class WatchDetector(Detector):
 
     def is_clean(self, span: Span) -> bool:
         """Whether `changed` would find nothing. It takes no lock, so the order of reads matters."""
+        if span == self._written:  # One call asks up to three times.
+            return False
         if span != self._asked:
             pages = round_out(self._image.addresses(span), PAGE)
             self._questions = [(r, r.kernel.questions(part)) for r, part in self._parts(pages)]
@@ -83,6 +87,7 @@ class WatchDetector(Detector):
         for region, questions in self._questions:
             try:
                 if region.lost or region.kernel.any_written(questions):
+                    self._written = span
                     return False
             except KernelError:
                 region.lost = _SCAN_FAILED
@@ -115,6 +120,7 @@ class WatchDetector(Detector):
 
     def _rearm(self, pages: Span, first_time: bool) -> None:
         """Protect `pages`, and move all that the logs hold to `_pending_dirty`."""
+        self._written = None
         with registry.lock:
             self._scan(pages, first_time)
             self._raise_if_lost()

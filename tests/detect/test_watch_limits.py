@@ -4,6 +4,7 @@ import errno
 import logging
 import mmap
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -143,6 +144,17 @@ def test_a_scan_that_fails_means_that_everything_changed(table, monkeypatch):
     x[5000] = -1
     assert (call(table, x), call(table, x)) == (("refresh", x.nbytes), HIT)
     assert methods(table) == ["digest"]
+
+
+@pytest.mark.watch
+def test_the_kernel_is_asked_once_whether_a_changed_array_is_clean(table, monkeypatch):
+    x = paged(6 * MiB)
+    settle(table, x)
+    ask = Mock(wraps=registry.kernel.any_written)
+    monkeypatch.setattr(registry.kernel, "any_written", ask)
+    x[5000] = -1
+    assert (call(table, x)[0], ask.call_count) == ("refresh", 1)
+    assert (call(table, x), ask.call_count) == (HIT, 2)
 
 
 @pytest.mark.watch
