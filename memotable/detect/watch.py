@@ -93,7 +93,7 @@ class WatchDetector(Detector):
                 region.lost = _SCAN_FAILED
             if region.rearming or region.version != self._versions[region] or region.lost:
                 return False
-        return not self._pending_dirty
+        return not (self._pending_dirty and self._pending_dirty.overlapping(span))
 
     def changed(self, span: Span) -> list[Span]:
         if self.is_clean(span):

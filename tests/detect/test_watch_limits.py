@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from changing import HIT, call, methods, paged, reasons, settle
+from detecting import opened_watch
 from support import MiB, random, run_python
 
 from memotable.detect import userfaultfd as kernel
@@ -155,6 +156,21 @@ def test_the_kernel_is_asked_once_whether_a_changed_array_is_clean(table, monkey
     x[5000] = -1
     assert (call(table, x)[0], ask.call_count) == ("refresh", 1)
     assert (call(table, x), ask.call_count) == (HIT, 2)
+
+
+@pytest.mark.watch
+def test_a_change_that_awaits_its_report_spoils_only_its_own_range():
+    x = paged(MiB)
+    watch, (start, stop) = opened_watch(x)
+    head, tail = (start, MiB // 2), (MiB // 2, stop)
+    try:
+        x.view("u1")[-3 * PAGE] += 1
+        watch.track([(start, start + 1), (stop - 1, stop)])  # This re-arms all that lies between.
+        assert (watch.is_clean(head), watch.is_clean(tail)) == (True, False)
+        assert watch.changed(head) == []
+        assert watch.changed(tail) == [(MiB - 3 * PAGE, MiB - 2 * PAGE)]
+    finally:
+        watch.close()
 
 
 @pytest.mark.watch
