@@ -7,13 +7,12 @@ import enum
 import os
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Literal, TypeAlias, TypedDict
 
 from memotable.fork import after_fork
 
 Direction: TypeAlias = Literal["upload", "download"]
-_Place: TypeAlias = tuple[str, int, int]  # A file, a function's first line, and a bytecode offset.
 _Heading: TypeAlias = tuple[str | None, str | None, str, Direction]  # A row's first four fields.
 _Origin: TypeAlias = Literal["hooked", "installed", "program"]
 
@@ -107,7 +106,8 @@ class Traffic:
         self.profiling = False  # While this is set, small copies are recorded too.
         # What the hook has left alone altogether, and why, by the library's name.
         self.left_alone: dict[str, str] = {}
-        self._lines: dict[tuple[object, ...], tuple[_Heading, Line]] = {}
+        # Each key has the ids of code objects, which its value keeps alive.
+        self._lines: dict[tuple[object, ...], tuple[_Heading, Line, list[CodeType]]] = {}
         # This takes a heading. A worker's lines also write to shared memory.
         self.new_line: Callable[[str | None, str | None, str, Direction], Line] = lambda *_: Line()
 
@@ -119,15 +119,16 @@ class Traffic:
             if len(self._lines) >= _MOST_LINES:  # Generated code can have any number of lines.
                 inner, caller, key = None, None, (None, None, library, direction)
             heading = _format(inner), _format(caller), library, direction
+            codes = [frame.f_code for frame in (inner, caller) if frame]
             found = self._lines.get(key) or self._lines.setdefault(
-                key, (heading, self.new_line(*heading))
+                key, (heading, self.new_line(*heading), codes)
             )
         return found[1]
 
     def rows(self) -> list[Row]:
         """One for each line and direction, the slowest first."""
         lines: dict[_Heading, list[Line]] = {}
-        for heading, line in self._lines.copy().values():
+        for heading, line, _ in self._lines.copy().values():
             if line.calls:
                 lines.setdefault(heading, []).append(line)
         return sorted((make_row(*key, each) for key, each in lines.items()), key=_slowest_first)
@@ -195,9 +196,9 @@ def _origin_of(frame: FrameType) -> _Origin:
     return origin
 
 
-def _place(frame: FrameType | None) -> _Place | None:
+def _place(frame: FrameType | None) -> tuple[int, int] | None:
     """This is far quicker to make and to hash than a line number or a code object."""
-    return frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
+    return frame and (id(frame.f_code), frame.f_lasti)
 
 
 def _format(frame: FrameType | None) -> str | None:

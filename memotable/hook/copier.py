@@ -4,8 +4,8 @@ A copy is served by the table, made by the engine with no caching, or left to it
 goes wrong on the first two ways leads to the third, so the only errors are the library's own.
 """
 
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sized
+from typing import Any, Protocol, TypeVar
 
 from memotable import events
 from memotable.api import MemoTable, store_of
@@ -27,7 +27,7 @@ from memotable.traffic import Direction, Line, Reason, traffic
 T = TypeVar("T")
 C = TypeVar("C", bound=Copy)
 
-_MOST_KEPT = 4096  # Of sizes, and of mapped owners.
+_MOST_HINTS = 4096
 _STREAK = 4  # After this many uploads of one size from resting lines, the size itself rests.
 
 
@@ -70,7 +70,9 @@ class Copier:
         self._policies: dict[tuple[Line, int], Policy] = {}  # The int is the size's logarithm.
         self._accounts: dict[int, Account] = {}  # By their owner's id.
         self._sizes: dict[int, Call] = {}  # The last upload of each size, if its line rests.
-        self._mapped: set[Span] = set()  # The bounds of owners that no watch can cover.
+        self._mirrors: dict[int, Sized] = {}  # Those of the last cached upload of each size.
+        # The ids and bounds of the owners that no watch can cover.
+        self._mapped: set[tuple[int, Span]] = set()
         self._is_set_up = False
         self.libraries: list[Library] = []
         self.store: Store | None = None
@@ -103,15 +105,17 @@ class Copier:
         Even finding a call's line would add a fifth to a copy of 1 MiB, so adapters ask this first.
         """
         last = self._sizes.get(nbytes)
-        return last if last and last.streak == _STREAK and last.policy.resting > 0 else None
+        if last is None or last.streak < _STREAK or last.policy.resting <= 0 or traffic.profiling:
+            return None
+        return last
 
     def _note_rest(self, call: Call, before: Call | None) -> None:
-        """Each rest of a size is followed by a new streak, which any other line can break."""
-        if call.policy.resting > 0 and call.nbytes < costs.SURE_WIN and not traffic.profiling:
-            if len(self._sizes) >= _MOST_KEPT:
-                self._sizes.clear()
+        """Each rest of a size is followed by a new streak, in which other lines are noticed."""
+        nbytes = call.nbytes
+        if call.policy.resting > 0 and nbytes < costs.SURE_WIN and not self._mirrors.get(nbytes):
             call.streak = before.streak % _STREAK + 1 if before else 1
-            self._sizes[call.nbytes] = call
+            _make_room(self._sizes)
+            self._sizes[nbytes] = call
 
     # The three ways in
 
@@ -239,7 +243,7 @@ class Copier:
 
     def _note_declined(self, call: Call, reason: Reason) -> None:
         call.reason, call.raced, call.timed = reason, False, False
-        call.policy.note_declined(reason)
+        call.policy.note_declined(call.nbytes, reason)
 
     def _recover(self, library: Library, error: Exception) -> Reason:
         """If the library has found no room for its result, it must find ours on its next try."""
@@ -262,7 +266,7 @@ class Copier:
             return known
         call.timed = True
         if start and call.reason:
-            call.policy.note_source(start, call.reason)
+            call.policy.note_source(start, call.nbytes, call.reason)
         # Other cores would take a buffer out of this one's cache, and slow the program's next write
         # to it by more than they save. No race can see that.
         if call.policy.refills:
@@ -280,7 +284,7 @@ class Copier:
 
     def _why_uncached(self, call: Call, store: Store, source: Source) -> Reason | None:
         owner, bounds, start, nbytes = source
-        mapped = bounds in self._mapped
+        mapped = (id(owner), bounds) in self._mapped
         if (mapped or _hits_hash(store)) and not costs.hashing_pays(nbytes):
             return Reason.MAPPED if mapped else Reason.HASHING
         if (record := store.owners.get(id(owner))) is not None and record() is owner:
@@ -293,9 +297,8 @@ class Copier:
             return Reason.NEW
         # Asking the kernel takes time, so it waits until an owner has been admitted.
         if not mapped and (kind := backing(bounds)) is not None and not kind.anonymous:
-            if len(self._mapped) >= _MOST_KEPT:
-                self._mapped.clear()
-            self._mapped.add(bounds)
+            _make_room(self._mapped)
+            self._mapped.add((id(owner), bounds))
             return None if costs.hashing_pays(nbytes) else Reason.MAPPED
         return None
 
@@ -324,6 +327,8 @@ class Copier:
         account = self._accounts.get(id(owner))
         if account is None or not account.mirrors:
             account = self._open(policy, store, owner)
+        _make_room(self._mirrors)
+        self._mirrors[source.nbytes] = account.mirrors
         uncached = policy.uncached_seconds(source.nbytes)
         is_first = sent > 0 and cached and not changed
         if is_first and (2 * sent > upload.nbytes or seconds > uncached):
@@ -339,6 +344,11 @@ class Copier:
         if is_first or not sent:
             return Reason.FIRST if sent else None
         return Reason.CHANGED if changed else Reason.NO_ROOM
+
+
+def _make_room(hints: dict[Any, Any] | set[Any]) -> None:
+    if len(hints) >= _MOST_HINTS:
+        hints.clear()
 
 
 def _hits_hash(store: Store) -> bool:

@@ -118,7 +118,7 @@ class Policy:
         self.returned = 0  # For each download that is uploaded again, one more is remembered.
         self.context: Context | None = None  # That of the last copy that we made.
 
-    def note_source(self, start: int, reason: Reason) -> None:
+    def note_source(self, start: int, nbytes: int, reason: Reason) -> None:
         """Note an uncached upload from this address. A run of refills puts the line to rest."""
         if start in self._sources:
             self.refills += 1
@@ -126,7 +126,7 @@ class Policy:
             self._sources.append(start)
             self.refills = 0
         if self.refills >= _REFILLS:
-            self.note_declined(reason)
+            self.note_declined(nbytes, reason)
 
     def uncached_seconds(self, nbytes: int) -> float:
         return nbytes * self._pace if self._pace < math.inf else nbytes / costs.STOCK_RATE
@@ -138,19 +138,19 @@ class Policy:
         share = costs.RISKED * self.uncached_seconds(nbytes)
         self.stake = max(self.stake - share, 0.0)
         if self.debt > 0:
-            self.debt -= share
+            self.debt = max(self.debt - share, 0.0)
 
-    def note_declined(self, reason: Reason) -> None:
+    def note_declined(self, nbytes: int, reason: Reason) -> None:
         """Declining takes time, so a line that we keep declining is examined ever less often."""
         self.reason, self.resting = reason, self._rest
         self._rest = min(4 * self._rest or 1, _LONGEST_REST)
+        self.repay(self.resting * nbytes)
 
     def note_examined_in_vain(self, seconds: float, nbytes: int, reason: Reason) -> None:
         """The library has won a copy. Only looking at each one finds repeats, but that is a bet."""
-        self.stake += seconds
+        self.stake += min(seconds, _DEAREST_CALL * self.uncached_seconds(nbytes))
         if self.stake > costs.MOST_AT_STAKE:
-            self.note_declined(reason)
-            self.repay(self.resting * nbytes)
+            self.note_declined(nbytes, reason)
 
     def note_taken(self, context: Context | None) -> None:
         self.refills, self._rest, self.context = 0, 0, context

@@ -167,17 +167,36 @@ def test_a_size_rests_when_all_its_lines_do(hooked, monkeypatch):
 
 
 @pytest.mark.watch
-def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch):
+@pytest.mark.parametrize("start", [0, 100])
+@pytest.mark.parametrize("refills", [2, 4, 8])
+def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch, refills, start):
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
     rewritten, steady, hits = random(MiB), random(MiB), []
-    for step in range(400):
-        for _ in range(2):
+    for step in range(600):
+        for _ in range(refills):
             rewritten += 1
             cupy.asarray(rewritten)
-        if step >= 100:
+        if step >= start:
             cupy.asarray(steady)
         hits.append(hooked.stats().hits)
     assert hits[-1] - hits[-151] == 150
+
+
+def test_a_profile_finds_every_line_even_if_its_size_was_resting(hooked, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    x = random(MiB)
+    for _ in range(150):
+        x += 1
+        cupy.asarray(x)
+    monkeypatch.setattr(traffic, "profiling", True)
+    cupy.asarray(x)
+    assert sorted(row["calls"] for row in traffic.rows()) == [1, 150]
+
+
+def test_snippets_with_one_name_have_their_own_lines(hooked):
+    for blank in 1, 5:
+        exec("\n" * blank + "cupy.asarray(x)", {"cupy": cupy, "x": random(MiB)})
+    assert sorted(row["line"] for row in traffic.rows()) == ["<string>:2", "<string>:6"]
 
 
 @pytest.mark.watch

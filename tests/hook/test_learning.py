@@ -126,6 +126,28 @@ def test_a_line_that_has_lost_caches_again_when_its_arrays_stay(library):
 
 
 @pytest.mark.watch
+def test_a_line_pays_its_debt_while_it_rests(library, monkeypatch):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    x = random(MiB)
+    for a in [*(a for i in range(4) for a in [x + i] * 2), *[x] * 1000]:
+        library.upload(a)
+    assert library.table.stats().hits > 100
+
+
+@pytest.mark.watch
+def test_one_pause_while_a_copy_is_examined_does_not_end_caching(library, clock, monkeypatch):
+    def pausing(nbytes):
+        clock.now += pauses.pop(0) if pauses else 0
+        return False
+
+    monkeypatch.setattr(costs, "engine_wins", pausing)
+    pauses, arrays = [0, 0.3], [random(MiB, seed=i) for i in range(7)]
+    for x in arrays * 3:
+        library.upload(x)
+    assert (pauses, library.table.stats().hits) == ([], 7)
+
+
+@pytest.mark.watch
 def test_mirrors_that_have_yet_to_pay_are_no_debt(library):
     batches = [random(MiB, seed=i) for i in range(60)]
     for batch in batches * 3:
