@@ -4,6 +4,7 @@ A copy is served by the table, made by the engine with no caching, or left to it
 goes wrong on the first two ways leads to the third, so the only errors are the library's own.
 """
 
+import weakref
 from collections.abc import Callable, Sized
 from typing import Any, Protocol, TypeVar
 
@@ -19,7 +20,6 @@ from memotable.hook import copies, costs
 from memotable.hook.admission import AdmissionFilter
 from memotable.hook.copies import Copy, DeclinedError, Download, Source, Upload
 from memotable.hook.policy import Account, Policy
-from memotable.host import Span
 from memotable.host.mappings import backing
 from memotable.interrupts import ignoring, reraise_interrupt
 from memotable.traffic import Direction, Line, Reason, traffic
@@ -71,8 +71,7 @@ class Copier:
         self._accounts: dict[int, Account] = {}  # By their owner's id.
         self._sizes: dict[int, Call] = {}  # The last upload of each size, if its line rests.
         self._mirrors: dict[int, Sized] = {}  # Those of the last cached upload of each size.
-        # The ids and bounds of the owners that no watch can cover.
-        self._mapped: set[tuple[int, Span]] = set()
+        self._mapped: dict[int, weakref.ref[object]] = {}  # Owners that no watch can cover, by id.
         self._is_set_up = False
         self.libraries: list[Library] = []
         self.store: Store | None = None
@@ -284,7 +283,7 @@ class Copier:
 
     def _why_uncached(self, call: Call, store: Store, source: Source) -> Reason | None:
         owner, bounds, start, nbytes = source
-        mapped = (id(owner), bounds) in self._mapped
+        mapped = (known := self._mapped.get(id(owner))) is not None and known() is owner
         if (mapped or _hits_hash(store)) and not costs.hashing_pays(nbytes):
             return Reason.MAPPED if mapped else Reason.HASHING
         if (record := store.owners.get(id(owner))) is not None and record() is owner:
@@ -298,7 +297,7 @@ class Copier:
         # Asking the kernel takes time, so it waits until an owner has been admitted.
         if not mapped and (kind := backing(bounds)) is not None and not kind.anonymous:
             _make_room(self._mapped)
-            self._mapped.add((id(owner), bounds))
+            self._mapped[id(owner)] = weakref.ref(owner)
             return None if costs.hashing_pays(nbytes) else Reason.MAPPED
         return None
 
@@ -346,7 +345,7 @@ class Copier:
         return Reason.CHANGED if changed else Reason.NO_ROOM
 
 
-def _make_room(hints: dict[Any, Any] | set[Any]) -> None:
+def _make_room(hints: dict[int, Any]) -> None:
     if len(hints) >= _MOST_HINTS:
         hints.clear()
 

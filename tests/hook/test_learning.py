@@ -129,8 +129,9 @@ def test_a_line_that_has_lost_caches_again_when_its_arrays_stay(library):
 def test_a_line_pays_its_debt_while_it_rests(library, monkeypatch):
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
     x = random(MiB)
-    for a in [*(a for i in range(4) for a in [x + i] * 2), *[x] * 1000]:
-        library.upload(a)
+    arrays = [*(a for i in range(4) for a in [x + i] * 2)]
+    for _ in range(1000):
+        library.upload(arrays.pop(0) if arrays else x)
     assert library.table.stats().hits > 100
 
 
