@@ -108,19 +108,17 @@ class JaxAdapter(Adapter):
             return super().prefers_engine(direction, nbytes)
         return nbytes >= SURE_WIN and costs.engine_wins(nbytes)  # JAX's own cannot be timed.
 
-    def _is_large(self, obj: Any) -> bool:
-        return type(obj) in self._arrays and obj.nbytes >= SMALLEST
-
-    def _is_worth_a_detour(self, obj: Any) -> bool:
-        """A profile would otherwise leave out batches that are large, though too small to gain."""
-        least = costs.SMALLEST if traffic.profiling else SMALLEST
+    def _is_large(self, obj: Any, least: int) -> bool:
         return type(obj) in self._arrays and obj.nbytes >= least
 
     # Uploads
 
     def _wrap_fast_path(self, stock: Callable[..., Any]) -> Any:
         """A jitted function uploads in C++, except for an argument that has a layout."""
-        wanted = self._is_worth_a_detour
+
+        def wanted(arg: Any) -> bool:
+            """A profile also shows the batches that are large, though too small to gain."""
+            return self._is_large(arg, costs.SMALLEST if traffic.profiling else SMALLEST)
 
         def get_data(executable: Any, tree: Any, flat: Any, *rest: Any, **options: Any) -> Any:
             data = stock(executable, tree, flat, *rest, **options)
@@ -203,7 +201,8 @@ class JaxAdapter(Adapter):
         """Stock would narrow a float64 array on the host, to a new temporary each time."""
 
         def array(object: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
-            if self._is_large(object) and not args and self._only_narrows(object, dtype, **options):
+            large = self._is_large(object, SMALLEST)
+            if large and not args and self._only_narrows(object, dtype, **options):
                 return stock(self._jax.device_put(object), dtype, **{**options, "copy": False})
             return stock(object, dtype, *args, **options)
 
