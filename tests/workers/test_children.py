@@ -263,13 +263,14 @@ def test_a_spawned_worker_is_hooked_by_its_import_of_jax(run, options, hits):
 )
 def test_unmodified_workers_get_hits(run, method, library, upload):
     pytest.importorskip(library)
+    # JAX keeps the uploads that find the device busy, so it gets more tries.
+    tries, hits = (12, "([3-9]|1[01])") if library == "jax" else (5, "[34]")
     code = f"""
         import numpy, {library}
         def work():
             x = numpy.ones(16 * MiB, "f4")
-            for _ in range(12):  # JAX keeps the uploads that find the device busy.
+            for _ in range({tries}):
                 {upload}
     """
     result = run(code, in_process(method, "work"))
-    hits = re.search(r"memotable: (\d+) hits.*\nmemotable: this counts 1 worker\n", result.stderr)
-    assert int(hits[1]) >= 3
+    assert re.search(rf"memotable: {hits} hits.*\nmemotable: this counts 1 worker\n", result.stderr)
