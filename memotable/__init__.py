@@ -2,42 +2,12 @@
 
 The public interface is the names below, and the modules `resources`, `testing`, `torch`, `jax` and
 `dask`.
+
+They are all loaded at the first use of one. `memotable run` must start a program before NumPy is
+imported, since the program may yet set variables that NumPy reads only once, as OMP_NUM_THREADS is.
 """
 
-from memotable import jax as jax
-from memotable import resources, testing
-from memotable import torch as torch
-from memotable.api import (
-    MemoTable,
-    asarray,
-    default_table,
-    discard,
-    lookup,
-    reclaim,
-    report,
-    shared,
-)
-from memotable.cache.buffers import DeviceBuffer
-from memotable.cache.stats import Stats
-from memotable.device.reclaim import Reclaimed
-from memotable.diagnostics.report import Report
-from memotable.errors import (
-    BackendError,
-    ForeignPointerError,
-    FreedError,
-    MemoTableError,
-    OutOfMemoryError,
-    UnsupportedArrayError,
-)
-from memotable.hook import install, uninstall
-from memotable.notebook import load_ipython_extension as load_ipython_extension
-from memotable.notebook import unload_ipython_extension as unload_ipython_extension
-from memotable.pipeline.chunks import map_chunks
-from memotable.resources._using import using_resource
-from memotable.transfer.asynchronous import download_async, upload_async
-from memotable.transfer.copies import download, upload
-from memotable.transfer.pinning import empty_pinned, pinned
-from memotable.transfer.transfer import Transfer
+from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 
@@ -75,3 +45,21 @@ __all__ = [
     "upload_async",
     "using_resource",
 ]
+_NAMES = {*__all__, "jax", "torch", "load_ipython_extension", "unload_ipython_extension"}
+
+if TYPE_CHECKING:
+    from memotable import jax as jax
+    from memotable import torch as torch
+    from memotable.exports import *
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _NAMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from memotable import exports
+
+        globals().update({each: getattr(exports, each) for each in _NAMES})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_NAMES})

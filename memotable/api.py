@@ -1,6 +1,5 @@
 """The public `MemoTable`, and the module-level functions."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from memotable.cache.inserts import insert
 from memotable.cache.requests import Want
 from memotable.cache.stats import Stats
 from memotable.cache.store import Store, open_stores
-from memotable.detect.monitor import MODES
 from memotable.device import reclaim as passes
 from memotable.device.device import Cache, Resource
 from memotable.device.reclaim import Reclaimed
@@ -26,15 +24,10 @@ from memotable.host.memory import extent
 from memotable.interrupts import ignoring
 from memotable.locks import short_lock
 from memotable.resources._base import attach, backend_under
+from memotable.settings import check_mode, default_limit, default_mode
 from memotable.sizes import parse_size
 
 _COPY, _SHARED = Want.COPY, Want.SHARED  # A global is quicker to reach than a member.
-
-
-def check_mode(mode: str, what: str = "validate") -> str:
-    if mode not in MODES:
-        raise ValueError(f"{what} must be one of {', '.join(map(repr, MODES))}, not {mode!r}")
-    return mode
 
 
 class MemoTable:
@@ -254,10 +247,8 @@ def store_of(table: MemoTable) -> Store:
 
 def table_from_environment(name: str, limit: int | str | None = None) -> MemoTable:
     """A table with the defaults that MEMOTABLE_LIMIT and MEMOTABLE_VALIDATE set."""
-    if limit is None and (limit := os.environ.get("MEMOTABLE_LIMIT") or None) is not None:
-        parse_size(limit, "MEMOTABLE_LIMIT")
-    mode = check_mode(os.environ.get("MEMOTABLE_VALIDATE") or "auto", "MEMOTABLE_VALIDATE")
-    return MemoTable(limit=limit, validate=mode, name=name)
+    limit = default_limit() if limit is None else limit
+    return MemoTable(limit=limit, validate=default_mode(), name=name)
 
 
 _default: MemoTable | None = None

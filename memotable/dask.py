@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import memotable
-from memotable.api import check_mode, store_of
+from memotable.api import store_of
 from memotable.locks import short_lock
+from memotable.settings import check_mode
 from memotable.sizes import parse_size
 
 try:

@@ -16,7 +16,7 @@ LAYERS = [
     {"host"},
     {"driver"},
     {"frameworks"},
-    {"device"},
+    {"device", "settings"},
     {"detect"},
     {"staging"},
     {"backends"},
@@ -27,6 +27,7 @@ LAYERS = [
     {"api"},
     {"hook", "testing"},
     {"torch", "jax", "notebook"},
+    {"exports"},
     {"__init__"},
     {"workers"},
     {"cli", "dask"},
@@ -122,7 +123,8 @@ def test_importing_has_no_side_effect():
     code = """
         import logging, sys, threading
         before = set(sys.modules)  # cuda-bindings 12.9 imports itself at start-up
-        import memotable, memotable.cli
+        import memotable.cli
+        from memotable import *
         heavy = {"cupy", "cuda", "torch", "jax", "numba", "distributed", "IPython", "psutil"}
         heavy |= {"importlib.metadata"}
         heavy &= set(sys.modules) - before
@@ -130,6 +132,15 @@ def test_importing_has_no_side_effect():
     """
     result = run_python(code, MEMOTABLE_BACKEND="", MEMOTABLE_TRACE="1")
     assert (result.stdout, result.stderr) == ("set() 1 []\n", "")
+
+
+def test_the_public_names_are_listed_and_probed_without_loading_them():
+    code = """
+        import sys, memotable
+        print({"shared", "torch"} <= set(dir(memotable)), hasattr(memotable, "__wrapped__"))
+        print("numpy" in sys.modules, memotable.torch.__name__, "shared" in vars(memotable))
+    """
+    assert run_python(code).stdout == "True False\nFalse memotable.torch True\n"
 
 
 def test_the_diagnostics_are_loaded_by_the_first_report():

@@ -1,7 +1,6 @@
 """Choosing a backend. Nothing here imports an array library."""
 
 import importlib
-import os
 
 from memotable.backends.base import Backend
 from memotable.backends.emulated import EmulatedBackend, backend_of
@@ -10,6 +9,7 @@ from memotable.errors import BackendError
 from memotable.frameworks.modules import LIBRARIES, imported, is_installed
 from memotable.interrupts import reraise_interrupt
 from memotable.locks import new_lock
+from memotable.settings import default_backend_name
 
 _named: dict[str, Backend] = {}
 _starting = new_lock()
@@ -19,7 +19,7 @@ def get_backend(backend: Backend | str | None = None) -> Backend:
     """The backend itself, the process's one of that name, or the default."""
     if isinstance(backend, Backend):
         return backend
-    name = default_name() if backend is None else backend
+    name = default_backend_name() if backend is None else backend
     if name not in ("cuda", "emulated"):
         if backend is None:
             raise BackendError(f"MEMOTABLE_BACKEND must be 'cuda' or 'emulated', not {name!r}")
@@ -39,12 +39,8 @@ def backend_for(backend: Backend | str | None, *hints: object) -> Backend:
     return get_backend(backend)
 
 
-def default_name() -> str:
-    return os.environ.get("MEMOTABLE_BACKEND", "").strip().lower() or "cuda"
-
-
 def started_default() -> bool:
-    return default_name() in _named
+    return default_backend_name() in _named
 
 
 def _start(name: str) -> Backend:

@@ -4,13 +4,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from memotable import __version__, hook
+from memotable import __version__
 from memotable.cli.run import run
 from memotable.cli.seccomp import DESCRIPTION, seccomp
 from memotable.diagnostics.report import form_for
 from memotable.errors import MemoTableError
+from memotable.frameworks.modules import LIBRARIES
+from memotable.settings import parse_libraries
 from memotable.sizes import parse_size
-from memotable.workers.member import Settings
+from memotable.workers.leader import Settings
 
 __all__ = ["main"]
 
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--libraries",
         metavar="NAMES",
         type=_libraries,
-        help=f"the libraries to hook (default: {','.join(hook.LIBRARIES)})",
+        help=f"the libraries to hook (default: {','.join(LIBRARIES)})",
     )
     runner.add_argument("--no-children", action="store_true", help="leave child processes unhooked")
     runner.add_argument(
@@ -74,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run(program, settings, not options.no_children, options.report)
     if options.command == "seccomp":
         return seccomp()
-    # A program under `run` must not wait for what these import.
+    # A program under `run` must start without NumPy, which these import.
     from memotable.cli.demo import demo
     from memotable.cli.doctor import doctor
 
@@ -112,7 +114,7 @@ def _size(text: str) -> str:
 
 def _libraries(text: str) -> tuple[str, ...]:
     try:
-        return hook.parse_libraries(text, "they")
+        return parse_libraries(text, "they")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -21,7 +21,8 @@ from memotable.detect.clearing import NOT_ASKED_FOR, soft_dirty
 from memotable.detect.registry import registry
 from memotable.diagnostics.transfers import format_seconds
 from memotable.errors import BackendError, MemoTableError
-from memotable.frameworks.modules import is_installed
+from memotable.frameworks.modules import LIBRARIES, is_installed
+from memotable.settings import choose_libraries
 from memotable.sizes import MiB, format_size
 
 _PACKAGES = (
@@ -95,11 +96,11 @@ def _versions() -> Lines:
 def _libraries(obstacle: str | None = None) -> Lines:
     """`obstacle` is what keeps the hook from acting even on a library that it recognizes."""
     try:
-        wanted = hook.choose_libraries()
+        wanted = choose_libraries()
     except ValueError as error:
         yield "none is hooked", str(error)
         return
-    for library in hook.LIBRARIES:
+    for library in LIBRARIES:
         if not is_installed(library):
             yield library, "not installed"
         elif library not in wanted:

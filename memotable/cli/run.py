@@ -7,31 +7,28 @@ import sys
 import time
 from pathlib import Path
 
-from memotable import hook
-from memotable.api import check_mode, report_without_fail
-from memotable.backends import default_name, get_backend
 from memotable.cli.launch import NoProgramError, hide_our_frames, launch
 from memotable.cli.summary import Summary
 from memotable.diagnostics.transfers import format_transfers
 from memotable.errors import MemoTableError
-from memotable.frameworks.modules import is_installed
+from memotable.frameworks.modules import LIBRARIES, is_installed
 from memotable.interrupts import ignoring, reraise_interrupt
-from memotable.sizes import parse_size
+from memotable.settings import choose_libraries, default_backend_name, default_limit, default_mode
+from memotable.workers.leader import Leader, Settings
 from memotable.workers.ledger import Ledger
-from memotable.workers.member import Member, Settings, lead
 
 _DEVICE_FILES = "/dev/nvidiactl", "/dev/dxg"  # The second is WSL's.
 
 
 def run(program: list[str], settings: Settings, children: bool, report: str | None) -> int:
-    """Nothing here starts CUDA: the program may yet choose its devices, or fork."""
+    """Nothing here starts CUDA or imports NumPy: the program may yet configure them, or fork."""
     path = None if report is None else Path(report).absolute()  # the program may change directory
     if path is not None and (problem := _why_unwritable(path)):
         _say(f"cannot write the report to {report}: {problem}")
         return 2
     try:
-        _check_environment()
-        main = lead(settings, _new_ledger() if children else None)
+        _check_environment(settings)
+        main = Leader(settings, _new_ledger() if children else None)
     except (MemoTableError, ValueError) as error:
         _say(str(error))
         return 1
@@ -52,18 +49,18 @@ def run(program: list[str], settings: Settings, children: bool, report: str | No
     return 0
 
 
-def _check_environment() -> None:
+def _check_environment(settings: Settings) -> None:
     """Refuse now what the first large copy would find to be wrong."""
-    if limit := os.environ.get("MEMOTABLE_LIMIT"):
-        parse_size(limit, "MEMOTABLE_LIMIT")
-    check_mode(os.environ.get("MEMOTABLE_VALIDATE") or "auto", "MEMOTABLE_VALIDATE")
+    default_limit(), default_mode(), choose_libraries(settings.libraries)
     looks_ready = (
-        default_name() == "cuda"
+        default_backend_name() == "cuda"
         and any(map(os.path.exists, _DEVICE_FILES))
         and is_installed("cuda")
-        and any(map(is_installed, hook.LIBRARIES))
+        and any(map(is_installed, LIBRARIES))
     )
-    if not looks_ready and default_name() != "emulated":
+    if not looks_ready and default_backend_name() != "emulated":
+        from memotable.backends import get_backend
+
         get_backend()  # Its error names what is missing.
 
 
@@ -93,7 +90,7 @@ def _say(line: str, lead: str = "memotable: ") -> None:
 class _Ending:
     """Whatever goes wrong here, the program's outcome stays its own."""
 
-    def __init__(self, main: Member, path: Path | None) -> None:
+    def __init__(self, main: Leader, path: Path | None) -> None:
         self._main = main
         self._start = time.perf_counter()
         self._path = path
@@ -128,6 +125,8 @@ class _Ending:
         if self._path is None or self._last_word is not None:
             return
         try:
+            from memotable.api import report_without_fail
+
             report_without_fail().save(self._path)
         except Exception as error:
             reraise_interrupt(error)

@@ -1,18 +1,16 @@
 """What `memotable run` says at the end, of all its processes together."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 
-from memotable.backends import default_name
 from memotable.cache.stats import total
-from memotable.cli.detector import describe_detector
 from memotable.diagnostics.summary import count, printable, requests
 from memotable.diagnostics.transfers import combine, describe_time, format_seconds
 from memotable.interrupts import ignoring
+from memotable.settings import default_backend_name, default_mode
 from memotable.sizes import format_size
 from memotable.traffic import Row, traffic
-from memotable.workers.member import Member
+from memotable.workers.leader import Leader
 from memotable.workers.recording import recorded_rows
 
 _MAIN = 0  # No worker has this number.
@@ -20,10 +18,10 @@ _MOST_REASONS = 3
 
 
 class Summary:
-    def __init__(self, main: Member, seconds: float) -> None:
+    def __init__(self, main: Leader, seconds: float) -> None:
         self._main = main
         self._seconds = seconds
-        counters = [(_MAIN, each) for each in main.recorder.counters]
+        counters = [(_MAIN, each) for each in main.member.recorder.counters] if main.member else []
         rows = [(_MAIN, row) for row in traffic.rows()]
         self._left_alone = set(traffic.left_alone.items())
         self._unhooked: Counter[str] = Counter()
@@ -71,7 +69,7 @@ class Summary:
     def _why_no_request(self) -> str:
         if self.rows:
             return "nothing was cached"
-        if default_name() == "emulated":
+        if default_backend_name() == "emulated":
             return "on the emulated backend there is nothing to hook"
         where = " in the main process" if self._main.ledger is None else ""
         return f"no large transfer was seen{where} in {format_seconds(self._seconds)}"
@@ -99,8 +97,10 @@ class Summary:
             yield "run with --profile to see the lines, and what to do about them"
 
     def _detector(self) -> str:
-        if (table := self._main.table) is None:
-            return describe_detector(os.environ.get("MEMOTABLE_VALIDATE") or "auto")
+        from memotable.cli.detector import describe_detector
+
+        if self._main.member is None or (table := self._main.member.table) is None:
+            return describe_detector(default_mode())
         return describe_detector(table.validate, table.backend.driver)
 
 

@@ -31,8 +31,6 @@ from memotable.host.packing import digest_pieces, pack
 from memotable.host.ranges import RangeSet, clip, total
 from memotable.sizes import KiB, MiB
 
-MODES = ("auto", "digest", "trust", "paranoid")
-
 # Below this, hashing is as quick as asking the kernel.
 SMALL = 128 * KiB
 # Below these, arming and hashing would slow a first upload by much, so they wait for a check.

@@ -7,11 +7,13 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from memotable.backends.base import Backend
-from memotable.cache.store import Store
 from memotable.diagnostics import collector
+
+if TYPE_CHECKING:
+    from memotable.backends.base import Backend
+    from memotable.cache.store import Store
 
 _SEARCH_SECONDS = 5.0
 _FORMS = {".txt": "__str__", ".json": "to_json", ".html": "to_html", ".htm": "to_html"}
@@ -68,7 +70,7 @@ def form_for(path: str | os.PathLike[str]) -> str:
     return form
 
 
-def make_report(backends: list[Backend], only: list[Store] | None, holders: bool) -> Report:
+def make_report(backends: "list[Backend]", only: "list[Store] | None", holders: bool) -> Report:
     """A report on the tables in `only`, or on all the open ones of `backends`."""
     with collector.paused():
         from memotable.diagnostics.gather import gather

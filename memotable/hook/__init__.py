@@ -2,31 +2,18 @@
 
 import functools
 import importlib
-import os
 from collections.abc import Callable, Iterable
 from types import ModuleType
 
 from memotable.api import MemoTable, store_of, table_from_environment
-from memotable.backends import default_name
 from memotable.frameworks.modules import LIBRARIES, is_installed
 from memotable.hook.adapter import Adapter, UnrecognizedError
 from memotable.hook.copier import Copier
 from memotable.hook.imports import ImportWatcher
 from memotable.interrupts import reraise_interrupt
 from memotable.locks import new_lock, short_lock
+from memotable.settings import choose_libraries, default_backend_name
 from memotable.traffic import traffic
-
-__all__ = [
-    "LIBRARIES",
-    "Hook",
-    "Installation",
-    "choose_libraries",
-    "install",
-    "install_lazily",
-    "parse_libraries",
-    "uninstall",
-    "why_left_alone",
-]
 
 # Each library is patched when this module of it is imported.
 _MODULES = {name: name for name in LIBRARIES} | {"numba": "numba.cuda"}
@@ -96,30 +83,6 @@ def why_left_alone(library: str) -> str | None:
     return None
 
 
-def parse_libraries(text: str, what: str = "libraries") -> tuple[str, ...]:
-    """The names in a list such as "cupy,torch"."""
-    return _check_libraries(
-        [name.strip().lower() for name in text.split(",") if name.strip()], what
-    )
-
-
-def _check_libraries(names: Iterable[str], what: str) -> tuple[str, ...]:
-    if isinstance(names, str) or not isinstance(names, Iterable):
-        raise TypeError(f"{what} must be a list of names, not {names!r}")
-    names = list(names)
-    if unknown := [name for name in names if name not in LIBRARIES]:
-        raise ValueError(f"{what} must be among {', '.join(LIBRARIES)}, not {unknown[0]!r}")
-    return tuple(name for name in LIBRARIES if name in names)
-
-
-def choose_libraries(libraries: Iterable[str] | None = None) -> tuple[str, ...]:
-    """Those that are given, or else those in MEMOTABLE_LIBRARIES, or else all."""
-    if libraries is not None:
-        return _check_libraries(libraries, "libraries")
-    text = os.environ.get("MEMOTABLE_LIBRARIES", "").strip()
-    return parse_libraries(text, "MEMOTABLE_LIBRARIES") if text else LIBRARIES
-
-
 class _Target:
     """A table, which may not have been made yet."""
 
@@ -139,7 +102,8 @@ class _Target:
         return self is other or (self.made is not None and self.made is other.made)
 
     def is_emulated(self) -> bool:
-        return (default_name() if self.made is None else self.made.backend.name) == "emulated"
+        name = default_backend_name() if self.made is None else self.made.backend.name
+        return name == "emulated"
 
 
 class Installation:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import mmap
-import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +15,7 @@ from memotable.interrupts import ignoring
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = PAGE * (PAGE // 8)  # What one page table maps: 2 MiB with pages of 4 KiB.
 # A Python that was built against old C headers, as conda's often is, lacks Linux's newer names.
-_MADV_HUGEPAGE, _MFD_CLOEXEC = 14, 1
+_MADV_HUGEPAGE = 14
 
 # One view of the whole address space, because making a ctypes type for each length is slow.
 _SPACE = memoryview((ctypes.c_char * (sys.maxsize + 1 - PAGE)).from_address(PAGE)).cast("B")
@@ -107,18 +106,9 @@ def ask_for_huge_pages(start: int, stop: int) -> None:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_HUGEPAGE)
 
 
-def create_memory_file(name: str) -> int:
-    """As `os.memfd_create`."""
-    if not (sys.platform == "linux" and hasattr(_libc(), "memfd_create")):
-        raise OSError("this system has no memfd_create")
-    if (descriptor := _libc().memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
-        raise OSError(number := ctypes.get_errno(), f"memfd_create: {os.strerror(number)}")
-    return int(descriptor)
-
-
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
+    return ctypes.CDLL(None)
 
 
 def aligned_bytes(nbytes: int) -> Array:

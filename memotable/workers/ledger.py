@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, Self
 
 from memotable.cache.stats import Counters
 from memotable.fork import after_fork
-from memotable.host.memory import create_memory_file
 from memotable.interrupts import Guard, ignoring
 from memotable.locks import short_lock
 from memotable.traffic import Reason
@@ -24,6 +23,7 @@ if sys.platform == "linux":
     import fcntl
 
 _COUNTERS = list(vars(Counters()))
+_MFD_CLOEXEC = 1
 
 
 class TableRecord(ctypes.Structure, Counters):
@@ -66,6 +66,16 @@ class Address(NamedTuple):
     target: str  # Once the run has ended, the path may lead to some other process's file.
 
 
+def _create_memory_file(name: str) -> int:
+    """As `os.memfd_create`, which conda's Python lacks, since it is built against old headers."""
+    libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "memfd_create"):
+        raise OSError("this system has no memfd_create")
+    if (descriptor := libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), f"memfd_create: {os.strerror(number)}")
+    return int(descriptor)
+
+
 class Ledger:
     """A lock on byte 0 guards the records' allocation. Process n locks byte n while it lives."""
 
@@ -81,7 +91,7 @@ class Ledger:
     @classmethod
     def create(cls) -> Self:
         # It stays open for the children.
-        fd = create_memory_file(f"memotable-{os.urandom(8).hex()}")
+        fd = _create_memory_file(f"memotable-{os.urandom(8).hex()}")
         try:
             os.ftruncate(fd, _SIZE)
             path = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"

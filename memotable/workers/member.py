@@ -2,28 +2,16 @@
 
 import contextlib
 import json
-import os
-from pathlib import Path
-from typing import NamedTuple
 
-import memotable
-from memotable import hook
-from memotable.api import configure_default_table, store_of
+from memotable import __version__, hook
+from memotable.api import MemoTable, configure_default_table, default_table, store_of
 from memotable.cache.store import lru_listeners
 from memotable.fork import after_fork
 from memotable.traffic import traffic
 from memotable.workers.budget import SharedBudget
+from memotable.workers.leader import Settings
 from memotable.workers.ledger import Address, Ledger
 from memotable.workers.recording import Recorder
-
-_VARIABLE = "MEMOTABLE_RUN"
-_STARTUP = str(Path(__file__).absolute().with_name("startup"))
-
-
-class Settings(NamedTuple):
-    limit: str | None
-    libraries: tuple[str, ...] | None
-    profile: bool
 
 
 class Member:
@@ -36,7 +24,7 @@ class Member:
         self.settings = settings
         self.ledger = ledger
         self.recorder = Recorder(ledger)
-        self.table: memotable.MemoTable | None = None
+        self.table: MemoTable | None = None
         self._undo = contextlib.ExitStack()
         lru_listeners.append(self.recorder.record_table)
         self._undo.callback(lru_listeners.remove, self.recorder.record_table)
@@ -44,10 +32,10 @@ class Member:
         self._undo.callback(configure_default_table, id)
         traffic.profiling = settings.profile
         # The default table, so that the program's own calls share its entries and its limit.
-        self._undo.push(hook.install_lazily(memotable.default_table, settings.libraries))
+        self._undo.push(hook.install_lazily(default_table, settings.libraries))
         _member = self
 
-    def _set_up(self, table: memotable.MemoTable) -> None:
+    def _set_up(self, table: MemoTable) -> None:
         self.table = table
         if self.settings.limit is not None:
             table.limit = self.settings.limit
@@ -65,24 +53,11 @@ class Member:
 _member: Member | None = None
 
 
-def lead(settings: Settings, ledger: Ledger | None) -> Member:
-    """Hook the main process, and have the Pythons that it starts join it if there is a ledger."""
-    member = Member(settings, ledger)
-    if ledger is None:
-        os.environ.pop(_VARIABLE, None)
-    else:
-        run = {"version": memotable.__version__, "address": ledger.address, "settings": settings}
-        os.environ[_VARIABLE] = json.dumps(run)
-        path = os.environ.get("PYTHONPATH")
-        os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{path}" if path else _STARTUP
-    return member
-
-
 def join(text: str) -> None:
-    """Hook a child process. `text` is the variable that `lead` has set."""
+    """Hook a child process. `text` is the variable that the `Leader` has set."""
     run = json.loads(text)
-    if run["version"] != memotable.__version__:
-        raise RuntimeError(f"it has memotable {memotable.__version__}, not {run['version']}")
+    if run["version"] != __version__:
+        raise RuntimeError(f"it has memotable {__version__}, not {run['version']}")
     Member(Settings(*run["settings"]), Ledger(Address(*run["address"]))).recorder.record_traffic()
 
 

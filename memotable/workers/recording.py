@@ -1,12 +1,15 @@
 """Keeping this process's counters in the ledger, and reading other processes' from there."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from memotable.cache.budget import DeviceLRU
 from memotable.cache.stats import Counters
 from memotable.traffic import Line, Reason, Row, make_row, traffic
 from memotable.weak import OrderedWeakSet
 from memotable.workers.ledger import Ledger
+
+if TYPE_CHECKING:
+    from memotable.cache.budget import DeviceLRU
 
 _POSITIONS = {reason: position for position, reason in enumerate(Reason)}
 
@@ -17,7 +20,7 @@ class Recorder:
         self._lrus: OrderedWeakSet[DeviceLRU] = OrderedWeakSet()
         self.counters: list[Counters] = []  # Those of closed tables stay.
 
-    def record_table(self, lru: DeviceLRU) -> None:
+    def record_table(self, lru: "DeviceLRU") -> None:
         if self._ledger is not None:
             lru.counters = self._ledger.new_table()
             self._lrus.add(lru)

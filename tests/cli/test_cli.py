@@ -71,6 +71,41 @@ def test_a_program_ends_as_it_would_under_python(as_python, write, code, status)
     assert as_python("s.py").returncode == status
 
 
+@pytest.mark.parametrize("options", ["", "--profile --limit 1GiB --libraries jax --report r.txt"])
+def test_a_program_can_still_configure_numpy(python, write, options):
+    code = """
+        import os, sys
+        print("numpy" in sys.modules)
+        os.environ |= {"OMP_NUM_THREADS": "1", "NUMPY_MADVISE_HUGEPAGE": "0"}
+        import numpy
+        x = numpy.random.default_rng(0).random(1_000_003)
+        print((x @ x).hex(), numpy._core.multiarray._get_madvise_hugepage())
+    """
+    write("s.py", code)
+    ours = python("-m", "memotable", "run", *options.split(), "s.py")
+    assert (ours.returncode, ours.stdout) == (0, python("s.py").stdout)
+    assert ours.stdout.split()[::2] == ["False", "False"]
+
+
+@pytest.mark.parametrize(
+    "start", ["from memotable import shared", "import memotable.torch", "import memotable.testing"]
+)
+def test_the_limit_holds_whichever_way_the_program_first_uses_memotable(python, write, start):
+    write("s.py", f"{start}\nfrom memotable.api import default_table as t\nprint(t().limit)")
+    assert python("-m", "memotable", "run", "--limit", "1KiB", "s.py").stdout == "1024\n"
+
+
+def test_a_program_whose_files_hide_a_module_that_the_hook_needs_runs_and_is_told(python, write):
+    write("xxhash.py", "raise ImportError('not that one')")
+    write("torch.py", "answer = 42")
+    write("s/__main__.py", "import sys; sys.path.insert(0, '.'); import torch; print(torch.answer)")
+    result = python("-P", "-m", "memotable", "run", "s")
+    assert (result.returncode, result.stdout) == (0, "42\n")
+    assert result.stderr.splitlines()[1:] == [
+        "memotable: left the main process alone: not that one"
+    ]
+
+
 def test_a_modules_traceback_has_no_frame_of_ours(as_python, write):
     write("s.py", "1 / 0")
     assert "ZeroDivisionError" in as_python("-m", "s").stderr
@@ -152,7 +187,7 @@ def test_the_device_is_not_touched_unless_the_program_does(python, write):
 
 def test_no_backend_starts_until_the_program_needs_one(python, write):
     code = """
-        import memotable
+        import memotable.backends
         print(memotable.backends.started_default(), memotable.default_table().limit)
         memotable.default_table().close()
         print(memotable.default_table().limit)

@@ -12,7 +12,7 @@ from support import KiB, MiB, host, pointer, random
 import memotable
 from memotable._native import loader
 from memotable.detect import monitor
-from memotable.detect.monitor import MODES
+from memotable.settings import MODES
 from memotable.staging import plain
 
 sizes = pytest.mark.parametrize("nbytes", SIZES.values(), ids=SIZES)

@@ -11,6 +11,7 @@ from support import MiB, random, run_python
 import memotable
 from memotable import hook
 from memotable.hook.imports import ImportWatcher
+from memotable.settings import parse_libraries
 from memotable.traffic import traffic
 
 
@@ -57,7 +58,7 @@ def test_bad_libraries_are_named(monkeypatch):
     monkeypatch.setenv("MEMOTABLE_LIBRARIES", "torch,tensorflow")
     with pytest.raises(ValueError, match=r"MEMOTABLE_LIBRARIES must be .* not 'tensorflow'"):
         memotable.install()
-    assert hook.parse_libraries(" Torch, cupy,") == ("cupy", "torch")
+    assert parse_libraries(" Torch, cupy,") == ("cupy", "torch")
 
 
 @pytest.fixture

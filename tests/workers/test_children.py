@@ -14,7 +14,7 @@ WORK = """
 """
 COPY = """
     def copy(seconds=0.25):
-        import memotable
+        import memotable.hook
         from memotable.traffic import Reason, traffic
         def hooked():
             return traffic.line("torch", "upload")
@@ -94,6 +94,7 @@ def test_a_forked_child_does_not_count_its_parents_work_again(run):
 def test_threads_of_several_workers_take_records_at_once_and_none_is_lost(run):
     main = """
         from concurrent.futures import ThreadPoolExecutor
+        import memotable.hook
         from memotable.traffic import traffic
         def copy(n):
             exec(compile("traffic.line('jax', 'download').add(1024, 0, 0, None)", f"{n}", "exec"))
@@ -148,6 +149,7 @@ def test_the_time_of_workers_is_not_passed_off_as_a_share_of_the_run(run, method
 def test_the_profile_has_one_row_for_a_line_of_several_workers(run, method):
     check = """
         def checked():
+            import memotable.hook
             from memotable.traffic import traffic
             print(traffic.profiling)
             copy()

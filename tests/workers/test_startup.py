@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-from memotable import hook
+from memotable.frameworks.modules import LIBRARIES
 from memotable.workers.startup import _memotable_startup
 
 
@@ -24,7 +24,7 @@ def stock(code, python=sys.executable, **options):
 
 
 def test_every_hooked_library_is_watched():
-    assert {*hook.LIBRARIES, "memotable"} == {n.split(".")[0] for n in _memotable_startup.WATCHED}
+    assert {*LIBRARIES, "memotable"} == {n.split(".")[0] for n in _memotable_startup.WATCHED}
 
 
 def test_a_child_without_a_gpu_library_imports_one_small_module_more(run, site):

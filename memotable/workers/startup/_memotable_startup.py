@@ -1,4 +1,4 @@
-"""Joins a child process to the run, once it has imported a GPU library or memotable.
+"""Joins a process to the run, once it has imported a GPU library or a module of memotable.
 
 Until then it imports nothing, so other children pay next to nothing. It runs on Python 3.7 and
 later, and cannot count on memotable being installed.
@@ -9,23 +9,26 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
 WATCHED = frozenset(["cupy", "torch", "jax", "numba.cuda", "memotable"])
+_IN_USE = WATCHED - {"memotable"} | {"memotable.api"}  # The command has imported the package.
 
 
 class _Finder:
     """Lets the other finders do the work, and learns when a watched import has ended."""
 
-    def __init__(self, run: str) -> None:
-        self.run = run
-        self.watched = WATCHED  # To leave sys.meta_path would upset other threads' loops over it.
+    def __init__(self, join: "Callable[[], None]") -> None:
+        self.join = join
+        self.waiting = True  # To leave sys.meta_path would upset other threads' loops over it.
         self.importing: list[str] = []
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        finders: list[Any] = sys.meta_path[:] if name in self.watched else []
+        watched = self.waiting and (name in WATCHED or name.startswith("memotable."))
+        finders: list[Any] = sys.meta_path[:] if watched else []
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
             spec: ModuleSpec | None = getattr(finder, "find_spec", _nothing)(name, path, target)
             if spec is not None:
@@ -55,17 +58,22 @@ class _Loader:
         finally:
             finder.importing.remove(name)
         # One library may import another, and none can be patched while it is half imported.
-        if not finder.importing and finder.watched:
-            finder.watched = frozenset()
-            _join(finder.run)
+        if not finder.importing and finder.waiting:
+            finder.waiting = False
+            finder.join()
+
+
+def when_in_use(join: "Callable[[], None]") -> None:
+    """Call `join` at the end of the next watched import, or now if that would be too late."""
+    if sys.modules.keys() & _IN_USE:
+        join()
+    else:
+        sys.meta_path.insert(0, _Finder(join))
 
 
 def watch_imports() -> None:
     run = os.environ["MEMOTABLE_RUN"]
-    if sys.modules.keys() & WATCHED:
-        _join(run)
-    else:
-        sys.meta_path.insert(0, _Finder(run))
+    when_in_use(lambda: _join(run))
 
 
 def _join(run: str) -> None:

@@ -1,0 +1,37 @@
+"""Every public name of the package, which imports this at the first use of any of them."""
+
+from memotable import jax as jax
+from memotable import resources as resources
+from memotable import testing as testing
+from memotable import torch as torch
+from memotable.api import MemoTable as MemoTable
+from memotable.api import asarray as asarray
+from memotable.api import default_table as default_table
+from memotable.api import discard as discard
+from memotable.api import lookup as lookup
+from memotable.api import reclaim as reclaim
+from memotable.api import report as report
+from memotable.api import shared as shared
+from memotable.cache.buffers import DeviceBuffer as DeviceBuffer
+from memotable.cache.stats import Stats as Stats
+from memotable.device.reclaim import Reclaimed as Reclaimed
+from memotable.diagnostics.report import Report as Report
+from memotable.errors import BackendError as BackendError
+from memotable.errors import ForeignPointerError as ForeignPointerError
+from memotable.errors import FreedError as FreedError
+from memotable.errors import MemoTableError as MemoTableError
+from memotable.errors import OutOfMemoryError as OutOfMemoryError
+from memotable.errors import UnsupportedArrayError as UnsupportedArrayError
+from memotable.hook import install as install
+from memotable.hook import uninstall as uninstall
+from memotable.notebook import load_ipython_extension as load_ipython_extension
+from memotable.notebook import unload_ipython_extension as unload_ipython_extension
+from memotable.pipeline.chunks import map_chunks as map_chunks
+from memotable.resources._using import using_resource as using_resource
+from memotable.transfer.asynchronous import download_async as download_async
+from memotable.transfer.asynchronous import upload_async as upload_async
+from memotable.transfer.copies import download as download
+from memotable.transfer.copies import upload as upload
+from memotable.transfer.pinning import empty_pinned as empty_pinned
+from memotable.transfer.pinning import pinned as pinned
+from memotable.transfer.transfer import Transfer as Transfer

@@ -1,0 +1,61 @@
+"""The main process of a run. Like a worker, it joins only once the program needs the hook."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from memotable import __version__
+from memotable.interrupts import reraise_interrupt
+from memotable.traffic import traffic
+from memotable.workers.ledger import Ledger
+from memotable.workers.startup._memotable_startup import when_in_use
+
+if TYPE_CHECKING:
+    from memotable.workers.member import Member
+
+_VARIABLE = "MEMOTABLE_RUN"
+_STARTUP = str(Path(__file__).absolute().with_name("startup"))
+
+
+class Settings(NamedTuple):
+    limit: str | None
+    libraries: tuple[str, ...] | None
+    profile: bool
+
+
+class Leader:
+    """If there is a ledger, the Pythons that this process starts will join the run too."""
+
+    def __init__(self, settings: Settings, ledger: Ledger | None) -> None:
+        self.settings = settings
+        self.ledger = ledger
+        self.member: Member | None = None
+        self._pid = os.getpid()
+        if ledger is None:
+            os.environ.pop(_VARIABLE, None)
+        else:
+            run = {"version": __version__, "address": ledger.address, "settings": settings}
+            os.environ[_VARIABLE] = json.dumps(run)
+            path = os.environ.get("PYTHONPATH")
+            os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{path}" if path else _STARTUP
+        when_in_use(self._join)
+
+    def _join(self) -> None:
+        """This runs inside the program's own import, which must not fail, or a forked child's."""
+        is_worker = os.getpid() != self._pid
+        if is_worker and self.ledger is None:
+            return
+        try:
+            from memotable.workers.member import Member
+
+            self.member = Member(self.settings, self.ledger)
+        except Exception as error:
+            reraise_interrupt(error)
+            if is_worker and self.ledger is not None:
+                self.ledger.note("unhooked", str(error))
+            else:
+                traffic.left_alone["the main process"] = str(error)
+        else:
+            if is_worker:
+                self.member.recorder.record_traffic()
