@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from typing import Literal, TypeAlias, TypedDict
 
 from memotable.fork import after_fork
+from memotable.sizes import MiB
 
 Direction: TypeAlias = Literal["upload", "download"]
 _Heading: TypeAlias = tuple[str | None, str | None, str, Direction]  # A row's first four fields.
@@ -19,6 +20,10 @@ _Origin: TypeAlias = Literal["hooked", "installed", "program"]
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not safe on threads.
 _MOST_LINES = 4096
 _HOOKED = "memotable", "cupy", "torch", "jax", "numba", "numba_cuda"
+_HELD_UP = 3e-3  # A copy of up to 1 MiB takes a tenth of these seconds, unless it has to wait.
+_LOOK_ELSEWHERE = (
+    "Look elsewhere: most of this time probably went to starting CUDA, or to earlier kernels."
+)
 
 _origins: dict[str, _Origin] = {}  # By file name.
 
@@ -147,8 +152,11 @@ def make_row(
     reasons = {each: sum(line.reasons.get(each, 0) for line in lines) for each in Reason}
     commonest = max(reasons, key=reasons.__getitem__)
     calls = sum(line.calls for line in lines)
+    nbytes, seconds = sum(line.nbytes for line in lines), sum(line.seconds for line in lines)
     shown = Reason.FIRST if commonest is Reason.NEW and calls == 1 else commonest
     reason, remedy = shown.value if reasons[commonest] else (None, None)
+    if reason and nbytes < calls * MiB and seconds > calls * _HELD_UP:
+        remedy = _LOOK_ELSEWHERE
     return Row(
         line=place,
         caller=caller,
@@ -156,9 +164,9 @@ def make_row(
         direction=direction,
         calls=calls,
         hits=sum(line.hits for line in lines),
-        nbytes=sum(line.nbytes for line in lines),
+        nbytes=nbytes,
         bytes_spared=max(sum(line.spared for line in lines), 0),  # Reading ahead counts against it.
-        seconds=sum(line.seconds for line in lines),
+        seconds=seconds,
         reason=reason,
         remedy=remedy,
     )

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 from support import MiB
 
 from memotable.diagnostics.transfers import combine, format_transfers, since
@@ -57,6 +58,24 @@ def test_since_leaves_what_happened_between_two_readings():
     assert new == later[0]
     assert grown == row(grown["line"], library="cupy", calls=1, nbytes=MiB)
     assert since(later, later) == []
+
+
+@pytest.mark.parametrize(
+    ("calls", "nbytes", "seconds", "remedy"),
+    [
+        (1, 4, 0.8, "Look elsewhere"),
+        (40, 4, 0.035, "Look elsewhere"),
+        (10_000, 4, 0.0001, "Join the copies"),
+        (1, 7 * MiB, 0.005, "Join the copies"),
+    ],
+)
+def test_small_copies_are_not_blamed_for_their_waits(calls, nbytes, seconds, remedy):
+    traffic = Traffic()
+    line = traffic.line("jax", "upload")
+    for _ in range(calls):
+        line.add(nbytes, seconds, 0, Reason.SMALL)
+    [found] = combine(traffic.rows())
+    assert (found["reason"], found["remedy"][: len(remedy)]) == ("too small to gain", remedy)
 
 
 def test_the_text_has_both_lines_the_figures_the_reason_and_the_remedy():
