@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import cupy
 import numpy as np
 
+import memotable
 from benchmarks.harness import Row, in_new_process, size, synchronize
 from benchmarks.uploads import NEVER_SLOWER
-from memotable import default_table
 from memotable.sizes import GiB, KiB, MiB
 
 
@@ -32,7 +32,7 @@ def _once(who: str, nbytes: int) -> dict[str, float]:
     cupy.cuda.runtime.free(0)  # creates the context
     start = time.perf_counter()
     if who == "memotable":
-        table = default_table()
+        table = memotable.default_table()
         times["of that, imports"] = time.perf_counter() - start
         result = table.shared(a)
     else:

@@ -2,11 +2,10 @@
 
 The public interface is the names below, and the modules `resources`, `testing`, `torch`, `jax` and
 `dask`.
-
-They are all loaded at the first use of one. `memotable run` must start a program before NumPy is
-imported, since the program may yet set variables that NumPy reads only once, as OMP_NUM_THREADS is.
 """
 
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
@@ -47,19 +46,24 @@ __all__ = [
 ]
 _NAMES = {*__all__, "jax", "torch", "load_ipython_extension", "unload_ipython_extension"}
 
+
+def _load() -> None:
+    from memotable import exports
+
+    for name in _NAMES:
+        globals().setdefault(name, getattr(exports, name))
+
+
 if TYPE_CHECKING:
-    from memotable import jax as jax
-    from memotable import torch as torch
     from memotable.exports import *
+elif sys.argv[1:2] != ["run"] or Path(sys.argv[0]).stem not in ("-m", "memotable"):
+    _load()
 else:
+    # This is `memotable run`, which must not import NumPy before its program does. The program may
+    # yet set variables that NumPy reads only once, such as OMP_NUM_THREADS.
 
     def __getattr__(name: str) -> object:
         if name not in _NAMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from memotable import exports
-
-        globals().update({each: getattr(exports, each) for each in _NAMES})
+        _load()
         return globals()[name]
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_NAMES})

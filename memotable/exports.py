@@ -1,4 +1,4 @@
-"""Every public name of the package, which imports this at the first use of any of them."""
+"""Every public name of the package, which `memotable run` loads late."""
 
 from memotable import jax as jax
 from memotable import resources as resources

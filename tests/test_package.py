@@ -123,8 +123,7 @@ def test_importing_has_no_side_effect():
     code = """
         import logging, sys, threading
         before = set(sys.modules)  # cuda-bindings 12.9 imports itself at start-up
-        import memotable.cli
-        from memotable import *
+        import memotable, memotable.cli
         heavy = {"cupy", "cuda", "torch", "jax", "numba", "distributed", "IPython", "psutil"}
         heavy |= {"importlib.metadata"}
         heavy &= set(sys.modules) - before
@@ -134,13 +133,10 @@ def test_importing_has_no_side_effect():
     assert (result.stdout, result.stderr) == ("set() 1 []\n", "")
 
 
-def test_the_public_names_are_listed_and_probed_without_loading_them():
-    code = """
-        import sys, memotable
-        print({"shared", "torch"} <= set(dir(memotable)), hasattr(memotable, "__wrapped__"))
-        print("numpy" in sys.modules, memotable.torch.__name__, "shared" in vars(memotable))
-    """
-    assert run_python(code).stdout == "True False\nFalse memotable.torch True\n"
+@pytest.mark.parametrize("arguments", [[], ["run"]])
+def test_any_other_program_than_the_command_gets_every_name_at_once(arguments):
+    code = "import memotable; print(set(memotable.__all__) - set(vars(memotable)))"
+    assert run_python(code, *arguments).stdout == "set()\n"
 
 
 def test_the_diagnostics_are_loaded_by_the_first_report():

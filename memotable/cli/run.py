@@ -101,7 +101,8 @@ class _Ending:
         """Report now, while the traceback holds the variables that filled the device."""
         if os.getpid() != self._pid:
             return
-        self._write_report()
+        if self._main.member is not None:  # Importing NumPy now could end a process that is full.
+            self._write_report()
         is_full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
         if is_full and self._path is None:
             self._last_word = "run with --report FILE to see what held the memory"

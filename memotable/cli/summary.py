@@ -24,6 +24,8 @@ class Summary:
         counters = [(_MAIN, each) for each in main.member.recorder.counters] if main.member else []
         rows = [(_MAIN, row) for row in traffic.rows()]
         self._left_alone = set(traffic.left_alone.items())
+        if (cause := main.why_left_alone()) is not None:
+            self._left_alone.add(("the main process", cause))
         self._unhooked: Counter[str] = Counter()
         if (ledger := main.ledger) is not None:
             counters += [(r.process, r) for r in ledger.tables() if r.process != ledger.process]

@@ -1,15 +1,15 @@
-"""The main process of a run. Like a worker, it joins only once the program needs the hook."""
+"""The main process of a run. It joins once the program has imported NumPy, which the hook needs."""
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from memotable import __version__
 from memotable.interrupts import reraise_interrupt
-from memotable.traffic import traffic
 from memotable.workers.ledger import Ledger
-from memotable.workers.startup._memotable_startup import when_in_use
+from memotable.workers.startup._memotable_startup import WATCHED, after_import
 
 if TYPE_CHECKING:
     from memotable.workers.member import Member
@@ -31,6 +31,7 @@ class Leader:
         self.settings = settings
         self.ledger = ledger
         self.member: Member | None = None
+        self._failure = "the program has put an import hook of its own before memotable's"
         self._pid = os.getpid()
         if ledger is None:
             os.environ.pop(_VARIABLE, None)
@@ -39,7 +40,10 @@ class Leader:
             os.environ[_VARIABLE] = json.dumps(run)
             path = os.environ.get("PYTHONPATH")
             os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{path}" if path else _STARTUP
-        when_in_use(self._join)
+        after_import(WATCHED - {"memotable"} | {"numpy"}, self._join)
+
+    def why_left_alone(self) -> str | None:
+        return self._failure if self.member is None and "numpy" in sys.modules else None
 
     def _join(self) -> None:
         """This runs inside the program's own import, which must not fail, or a forked child's."""
@@ -52,10 +56,9 @@ class Leader:
             self.member = Member(self.settings, self.ledger)
         except Exception as error:
             reraise_interrupt(error)
+            self._failure = str(error)
             if is_worker and self.ledger is not None:
-                self.ledger.note("unhooked", str(error))
-            else:
-                traffic.left_alone["the main process"] = str(error)
+                self.ledger.note("unhooked", self._failure)
         else:
             if is_worker:
                 self.member.recorder.record_traffic()

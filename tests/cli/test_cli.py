@@ -95,6 +95,30 @@ def test_the_limit_holds_whichever_way_the_program_first_uses_memotable(python, 
     assert python("-m", "memotable", "run", "--limit", "1KiB", "s.py").stdout == "1024\n"
 
 
+def test_the_names_are_loaded_with_numpy_and_an_earlier_patch_stays(as_python, write):
+    code = """
+        import memotable
+        memotable.asarray = "mine"
+        print(hasattr(memotable, "__wrapped__"))
+        import numpy
+        print(set(memotable.__all__) - set(vars(memotable)), memotable.asarray)
+    """
+    write("s.py", code)
+    assert as_python("s.py").stdout == "False\nset() mine\n"
+
+
+def test_the_limit_holds_after_an_import_that_fails_around_numpys(python, write):
+    write("cupy.py", "import numpy; raise ImportError")
+    code = """
+        import contextlib, memotable
+        with contextlib.suppress(ImportError):
+            import cupy
+        print(vars(memotable)["default_table"]().limit)
+    """
+    write("s.py", code)
+    assert python("-m", "memotable", "run", "--limit", "1KiB", "s.py").stdout == "1024\n"
+
+
 def test_a_program_whose_files_hide_a_module_that_the_hook_needs_runs_and_is_told(python, write):
     write("xxhash.py", "raise ImportError('not that one')")
     write("torch.py", "answer = 42")
@@ -104,6 +128,17 @@ def test_a_program_whose_files_hide_a_module_that_the_hook_needs_runs_and_is_tol
     assert result.stderr.splitlines()[1:] == [
         "memotable: left the main process alone: not that one"
     ]
+
+
+def test_a_program_that_bypasses_our_finder_is_told(python, write):
+    code = """
+        import importlib.machinery, sys
+        sys.meta_path.insert(0, importlib.machinery.PathFinder)
+        import numpy
+    """
+    write("s.py", code)
+    result = python("-m", "memotable", "run", "s.py")
+    assert "left the main process alone: the program has put an import hook" in result.stderr
 
 
 def test_a_modules_traceback_has_no_frame_of_ours(as_python, write):

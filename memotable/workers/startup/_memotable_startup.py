@@ -1,7 +1,7 @@
-"""Joins a process to the run, once it has imported a GPU library or a module of memotable.
+"""Joins a child process to the run, once it has imported a GPU library or memotable.
 
 Until then it imports nothing, so other children pay next to nothing. It runs on Python 3.7 and
-later, and cannot count on memotable being installed.
+later, and cannot count on memotable being installed. The main process uses its finder too.
 """
 
 import os
@@ -15,19 +15,20 @@ if TYPE_CHECKING:
     from typing import Any
 
 WATCHED = frozenset(["cupy", "torch", "jax", "numba.cuda", "memotable"])
-_IN_USE = WATCHED - {"memotable"} | {"memotable.api"}  # The command has imported the package.
 
 
 class _Finder:
     """Lets the other finders do the work, and learns when a watched import has ended."""
 
-    def __init__(self, join: "Callable[[], None]") -> None:
+    def __init__(self, names: "frozenset[str]", join: "Callable[[], None]") -> None:
+        self.names = names
         self.join = join
         self.waiting = True  # To leave sys.meta_path would upset other threads' loops over it.
         self.importing: list[str] = []
+        self.imported = False  # One of the imports has succeeded.
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        watched = self.waiting and (name in WATCHED or name.startswith("memotable."))
+        watched = self.waiting and (name in self.names or name.startswith("memotable."))
         finders: list[Any] = sys.meta_path[:] if watched else []
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
             spec: ModuleSpec | None = getattr(finder, "find_spec", _nothing)(name, path, target)
@@ -55,25 +56,26 @@ class _Loader:
         finder.importing.append(name)
         try:
             self._loader.exec_module(module)
+            finder.imported = True
         finally:
             finder.importing.remove(name)
-        # One library may import another, and none can be patched while it is half imported.
-        if not finder.importing and finder.waiting:
-            finder.waiting = False
-            finder.join()
+            # One library may import another, and none can be patched while it is half imported.
+            if finder.imported and finder.waiting and not finder.importing:
+                finder.waiting = False
+                finder.join()
 
 
-def when_in_use(join: "Callable[[], None]") -> None:
-    """Call `join` at the end of the next watched import, or now if that would be too late."""
-    if sys.modules.keys() & _IN_USE:
+def after_import(names: "frozenset[str]", join: "Callable[[], None]") -> None:
+    """Call `join` once one of these modules, or a new one of memotable, has been imported."""
+    if sys.modules.keys() & names:
         join()
     else:
-        sys.meta_path.insert(0, _Finder(join))
+        sys.meta_path.insert(0, _Finder(names, join))
 
 
 def watch_imports() -> None:
     run = os.environ["MEMOTABLE_RUN"]
-    when_in_use(lambda: _join(run))
+    after_import(WATCHED, lambda: _join(run))
 
 
 def _join(run: str) -> None:
