@@ -15,7 +15,7 @@ import sys
 from memotable.driver.base import Driver
 
 _ATOMIC = {"push", "pop", "exchange_capture_mode", "pin", "unpin"}
-_ATOMIC |= {"malloc", "free", "pool_malloc", "pool_free", "create_pool", "destroy_pool"}
+_ATOMIC |= {"malloc", "free", "pool_malloc", "pool_free", "create_pool", "release_pool"}
 
 
 class Timeout(TimeoutError):

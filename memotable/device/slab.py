@@ -255,7 +255,7 @@ class Slab(ManagedResource):
         self.lost, context, failure = True, self.context, None
         try:
             if self._pool is not None and not context.driver.forked:
-                context.driver.call_relaxed(self._destroy_pool)
+                context.driver.call_relaxed(self._release_pool)
         except BackendError as error:
             reraise_interrupt(error)
             failure = error
@@ -267,8 +267,8 @@ class Slab(ManagedResource):
         if failure is not None:
             warn_of_leak(self.nbytes, failure)
 
-    def _destroy_pool(self) -> None:
-        self.context.driver.destroy_pool(self._pool)
+    def _release_pool(self) -> None:
+        self.context.driver.release_pool(self._pool)
         self._pool = None
 
     # The self-test

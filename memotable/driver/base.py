@@ -214,7 +214,8 @@ class Driver(ABC):
         """A stream-ordered pool that holds on to at most `keep` bytes once they are idle."""
 
     @abstractmethod
-    def destroy_pool(self, pool: Pool) -> None: ...
+    def release_pool(self, pool: Pool) -> None:
+        """Give up a pool. Its memory goes back now, or once its blocks' frees have ended."""
 
     @abstractmethod
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int: ...

@@ -57,7 +57,6 @@ _ATOMIC: dict[str, tuple[Any, ...]] = {
     "cuMemAlloc_v2": (_OUT, _WORD),
     "cuMemFree_v2": (_WORD,),
     "cuMemPoolCreate": (_OUT, _WORD),
-    "cuMemPoolDestroy": (_WORD,),
     "cuMemAllocFromPoolAsync": (_OUT, _WORD, _WORD, _WORD),
     "cuMemFreeAsync": (_WORD, _WORD),
     "cuMemHostRegister_v2": (_WORD, _WORD, _FLAGS),
@@ -109,6 +108,12 @@ def _attribute(attribute: Any, address: int) -> int | None:
     return None if error else int(value)
 
 
+def _set_threshold(pool: Pool, nbytes: int) -> None:
+    """Each synchronization gives back the pool's idle memory beyond this."""
+    threshold = _PoolAttribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    _call(cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(nbytes))
+
+
 def _is_ready(query: Any, subject: object) -> bool:
     (result,) = query(subject)
     if result and result != _Result.CUDA_ERROR_NOT_READY:
@@ -155,6 +160,8 @@ class CudaDriver(Driver):
         self._dropped_events: dict[int, list[weakref.ref[_Event]]] = {}  # by context id
         self._primaries: dict[int, int] = {}  # device by handle
         self._shadows: dict[int, Any] = {}  # by context id; see record_aside
+        self._pool_devices: dict[int, int] = {}  # by handle
+        self._spare_pools: dict[int, None] = {}  # their handles; see release_pool
 
     def _change(self, name: str, *args: object) -> None:
         """Call the driver, so that no signal handler can run between its return and ours."""
@@ -287,22 +294,51 @@ class CudaDriver(Driver):
         return bool(_call(cu.cuDeviceGetAttribute, supported, _call(cu.cuCtxGetDevice)))
 
     def create_pool(self, keep: int) -> Pool:
-        properties = cu.CUmemPoolProps()
-        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = int(_call(cu.cuCtxGetDevice))
-        threshold = _PoolAttribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        self._change("cuMemPoolCreate", created := _WORD(), properties.getPtr())
+        device = int(_call(cu.cuCtxGetDevice))
+        handle = self._take_spare_pool(device) or self._new_pool(device)
         try:
-            pool = cu.CUmemoryPool(created.value)
-            _call(cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(keep))
+            _set_threshold(pool := cu.CUmemoryPool(handle), keep)
         except BaseException:
-            self._change("cuMemPoolDestroy", created.value)
+            self._spare_pools[handle] = None
             raise
         return pool
 
-    def destroy_pool(self, pool: Pool) -> None:
-        self._change("cuMemPoolDestroy", int(pool))
+    def _new_pool(self, device: int) -> int:
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = device
+        self._change("cuMemPoolCreate", created := _WORD(), properties.getPtr())
+        self._pool_devices[created.value] = device
+        return created.value
+
+    def _take_spare_pool(self, device: int) -> int | None:
+        for handle in list(self._spare_pools):
+            if self._pool_devices[handle] == device and self._take_if_empty(handle):
+                return handle
+        return None
+
+    def _take_if_empty(self, handle: int) -> bool:
+        """A pool stays spare while it has a block that is in use, or whose free is still queued."""
+        if handle not in self._spare_pools:  # Another thread has taken it.
+            return False
+        del self._spare_pools[handle]
+        is_empty = False
+        try:
+            self.trim_pool(pool := cu.CUmemoryPool(handle))
+            is_empty = not self.pool_reserved(pool)
+        finally:
+            if not is_empty:
+                self._spare_pools[handle] = None
+        return is_empty
+
+    def release_pool(self, pool: Pool) -> None:
+        # The pool is kept for the next `create_pool`. With driver 580, destroying one before a
+        # synchronization has seen all its frees end corrupts the heap, though CUDA allows it.
+        handle = int(pool)
+        _set_threshold(pool, 0)
+        self.call_relaxed(self.trim_pool, pool)
+        self._spare_pools[handle] = None
 
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int:
         self._change("cuMemAllocFromPoolAsync", ptr := _WORD(), nbytes, int(pool), _handle(stream))

@@ -84,7 +84,7 @@ class PoolResource(OnBackend):
             if context.device.ordinal not in self._pools:
                 context.device.resources.add(self)
                 # The finalizer must not hold the driver, which holds the default pool.
-                reaper.finalize(self, _destroy_pools, (weakref.ref(context.driver), self._pools))
+                reaper.finalize(self, _release_pools, (weakref.ref(context.driver), self._pools))
                 keep = self._keep.of(context.device.total)
                 self._pools[context.device.ordinal] = context.driver.create_pool(keep)
             return self._pools[context.device.ordinal]
@@ -114,7 +114,7 @@ class PoolResource(OnBackend):
         return sum(map(backend.driver.pool_idle, list(self._pools.values())))
 
 
-def _destroy_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]]) -> None:
+def _release_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]]) -> None:
     driver, pools = remains[0](), remains[1]
     if driver is None or driver.forked:
         return
@@ -122,7 +122,7 @@ def _destroy_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]])
         if device in pools:  # There is a finalizer for each device, and one can interrupt another.
             del pools[device]
             try:
-                driver.destroy_pool(pool)
+                driver.release_pool(pool)
             except BaseException:
                 pools[device] = pool
                 raise

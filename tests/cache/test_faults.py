@@ -90,7 +90,7 @@ def test_any_call_may_fail(resource, error):
                 break
             failed.add(model.faults.failed)
             assert leaked <= admitted, (number, model.faults.failed)
-    own = {"malloc", "free"} if resource == "default" else {"physical_id", "destroy_pool"}
+    own = {"malloc", "free"} if resource == "default" else {"physical_id", "release_pool"}
     assert {"pool_malloc", "pool_free", "record", "copy_to_device", *own} <= failed
 
 

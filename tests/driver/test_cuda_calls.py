@@ -1,12 +1,14 @@
 """The CUDA driver's own logic, against stand-ins for the bindings."""
 
+import contextlib
+import functools
 import itertools
 import signal
 from types import SimpleNamespace
 
 import pytest
 from lifetimes import same, small_device
-from signals import nest
+from signals import Striker, Timeout, nest
 from support import KiB, MiB, random
 
 from memotable import MemoTable
@@ -49,3 +51,58 @@ def test_each_dropped_event_is_destroyed_once_wherever_threads_switch(driver, mo
             break
     driver.create_event()
     assert sorted(destroyed) == list(range(1, next(handles) - 1))
+
+
+@pytest.fixture
+def pools(driver, monkeypatch):
+    """The bytes that each pool has, which a trim cannot free, by its handle."""
+    reserved, handles = {}, itertools.count(1)
+
+    def create(name, handle, properties):
+        assert name == "cuMemPoolCreate"
+        handle.value = next(handles)
+        reserved[handle.value] = 0
+
+    driver._pool_devices, driver._spare_pools, driver.device = {}, {}, 0
+    driver._change, driver.trim_pool = create, id
+    driver.pool_reserved = lambda pool: reserved[int(pool)]
+    monkeypatch.setattr(cuda, "_set_threshold", lambda pool, nbytes: None)
+    monkeypatch.setattr(cuda.cu, "cuCtxGetDevice", lambda: (0, driver.device))
+    return reserved
+
+
+def test_a_released_pool_is_used_again_on_its_device_once_it_is_empty(driver, pools):
+    driver.release_pool(driver.create_pool(0))
+    pools[1] = MiB
+    assert int(driver.create_pool(0)) == 2
+    pools[1], driver.device = 0, 1
+    assert int(driver.create_pool(0)) == 3
+    driver.device = 0
+    assert [int(driver.create_pool(0)) for _ in range(2)] == [1, 4]
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SIGUSR1")
+def test_a_spare_pool_goes_to_one_caller_wherever_threads_switch(driver, pools):
+    def take():
+        taken.append(int(driver.create_pool(0)))
+
+    for point in itertools.count():
+        driver.release_pool(spare := driver.create_pool(0))
+        taken = []
+        if not nest(take, take, point):
+            break
+        assert (len(set(taken)), taken.count(int(spare))) == (2, 1)
+    assert point > 5
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SIGUSR1")
+def test_an_interrupt_loses_no_spare_pool(driver, pools):
+    driver.release_pool(driver.create_pool(0))
+    for point in itertools.count():
+        passed = itertools.count()
+        striker = Striker(lambda place, passed=passed, point=point: next(passed) == point)
+        with contextlib.suppress(Timeout):
+            assert int(striker.run(functools.partial(driver.create_pool, 0))) == 1
+            break
+        assert list(driver._spare_pools) == [1], striker.struck
+    assert point > 5

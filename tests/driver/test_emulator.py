@@ -116,7 +116,7 @@ def test_a_pool_frees_in_stream_order_and_yields_to_plain_allocations(gpu):
 
 
 def test_a_destroyed_pool_gives_no_memory(gpu):
-    gpu.driver.destroy_pool(pool := gpu.driver.create_pool(0))
+    gpu.driver.release_pool(pool := gpu.driver.create_pool(0))
     refused(gpu, "destroyed", gpu.driver.pool_malloc, pool, KiB, 0)
 
 

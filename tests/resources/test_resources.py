@@ -204,7 +204,7 @@ def test_an_interrupt_does_not_leak_the_pool_of_a_dead_resource(emulator, monkey
     resource, (free, _) = PoolResource(emulator), emulator.mem_info()
     with no_daemon():
         resource.deallocate(resource.allocate(MiB), MiB)
-        monkeypatch.setattr(emulator.driver, "destroy_pool", interrupt)
+        monkeypatch.setattr(emulator.driver, "release_pool", interrupt)
         del resource
         with pytest.raises(KeyboardInterrupt):
             reaper.drain()

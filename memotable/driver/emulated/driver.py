@@ -126,7 +126,7 @@ class EmulatedDriver(EmulatedContexts):
         pool.device.pools += (pool,)
         return pool
 
-    def destroy_pool(self, pool: Pool) -> None:
+    def release_pool(self, pool: Pool) -> None:
         pool.destroyed = True
         self.trim_pool(pool)
         pool.keep = 0
