@@ -228,12 +228,19 @@ class Slab(ManagedResource):
     def _poll(self) -> None:
         try:
             if self._is_mapped():
-                # The driver may hold on to a freed block until the host has seen the free end.
-                self.context.driver.event_done(self._parked)
+                self._has_settled()
                 return
         except BackendError as error:
             reraise_interrupt(error)
         self.lost = True
+
+    def _has_settled(self) -> bool:
+        """Whether its last free has ended. The driver lets go only once a wait has seen that."""
+        driver = self.context.driver
+        if not driver.event_done(self._parked):
+            return False
+        driver.synchronize_event(self._parked)
+        return True
 
     def settle(self) -> None:
         """Wait until it can give way, which takes the end of the work that is queued on it."""
@@ -243,7 +250,7 @@ class Slab(ManagedResource):
                 driver.synchronize_event(self._parked)
 
     def trim(self) -> int:
-        """Let the pool go if the slab is lost or empty. The driver waits for a queued free."""
+        """Let the pool go if the slab is lost or empty. While a free is queued, that must wait."""
         before = self.idle_bytes
         if self.lost or not self.used:
             self._if_unused(self._close)
@@ -255,6 +262,8 @@ class Slab(ManagedResource):
         self.lost, context, failure = True, self.context, None
         try:
             if self._pool is not None and not context.driver.forked:
+                if self._is_freeing():
+                    return
                 context.driver.call_relaxed(self._release_pool)
         except BackendError as error:
             reraise_interrupt(error)
@@ -266,6 +275,13 @@ class Slab(ManagedResource):
         context.runtime.slabs.pop(self, None)
         if failure is not None:
             warn_of_leak(self.nbytes, failure)
+
+    def _is_freeing(self) -> bool:
+        """Such a slab keeps its pool, since nothing would wait for the free afterwards."""
+        if self.context.check_alive():
+            with ignoring(BackendError), self.context:
+                return not self._has_settled()
+        return False
 
     def _release_pool(self) -> None:
         self.context.driver.release_pool(self._pool)

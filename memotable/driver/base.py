@@ -215,7 +215,7 @@ class Driver(ABC):
 
     @abstractmethod
     def release_pool(self, pool: Pool) -> None:
-        """Give up a pool. Its memory goes back now, or once its blocks' frees have ended."""
+        """Give up a pool. Its memory goes back once a wait has seen its blocks' frees end."""
 
     @abstractmethod
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int: ...

@@ -332,6 +332,25 @@ def test_the_daemon_frees_the_slabs_of_a_dead_table(gpu):
     eventually(lambda: not (allocated(gpu) or gpu.runtime.slabs))
 
 
+def test_a_pool_is_given_up_only_after_a_wait_has_seen_its_last_free_end(gpu, monkeypatch):
+    calls, driver, stream = [], gpu.driver, gpu.create_stream()
+
+    def spy(name, call):
+        monkeypatch.setattr(driver, name, lambda subject: (calls.append(name), call(subject))[1])
+
+    with giving_way(gpu) as table:
+        fill(table, xs := arrays(1), stream=stream)
+        [slab] = gpu.runtime.slabs
+        with no_daemon(), gpu.hold(stream):
+            table.asarray(xs[0], stream=stream)
+            spy("synchronize_event", driver.synchronize_event)
+            spy("release_pool", driver.release_pool)
+            table.clear(), reaper.drain()
+            assert (slab.trim(), slab.lost, calls) == (0, True, [])
+        eventually(lambda: not gpu.runtime.slabs)
+        assert calls == ["synchronize_event", "release_pool"]
+
+
 def test_the_daemon_frees_a_slab_that_was_made_while_its_table_closed(gpu, monkeypatch):
     def close_first(context):
         table.close()

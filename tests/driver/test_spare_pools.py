@@ -3,8 +3,6 @@
 import pytest
 from support import MiB, run_python
 
-import memotable
-
 pytestmark = pytest.mark.cuda
 
 CHURN = """
@@ -38,7 +36,9 @@ CHURN = """
         elif step < 0.7:
             copy(large + (1 << 27), 1 << 27, stream)
         elif step < 0.9:
-            slabs.pop(chance.randrange(len(slabs))).trim()
+            slabs.pop(chance.randrange(len(slabs))).lost = True
+            for slab in [slab for slab in context.runtime.slabs if slab.lost]:
+                slab.trim()
         else:
             driver.synchronize_stream(stream.handle)
     print(made, len(handles))
@@ -62,10 +62,6 @@ def test_a_pool_with_a_queued_free_is_not_handed_out_and_empties_once_that_ends(
         other = driver.create_pool(0)
         assert driver.pool_reserved(pool) >= 64 * MiB
         assert (driver.pool_reserved(other), int(other) == int(pool)) == (0, False)
-    done = driver.create_event()
-    driver.record(done, stream.ptr)
-    while not driver.event_done(done):
-        pass
-    memotable.reclaim()
+    driver.synchronize_stream(stream.ptr)
     assert driver.pool_reserved(pool) == 0
     driver.release_pool(other)
