@@ -30,7 +30,7 @@ def _self_test(context: Context) -> bool:
         if not context.driver.has_pools():
             return False
         slab = Slab(context, 2 * context.driver.granule)
-        with always(slab.trim), slab.lock:
+        with always(slab.trim), always(slab.settle), slab.lock:  # Nobody would trim it later.
             slab.open(context.stream)
             return slab.passes_self_test()
     except BackendError as error:

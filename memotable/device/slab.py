@@ -58,7 +58,7 @@ class Slab(ManagedResource):
         self._held = 0  # This is the block's pointer while it is allocated.
         self._user: Stream | None = None  # The block was allocated here, and is not yet parked.
         self._ready = False  # Work may be queued on that stream.
-        self._parked: Event = context.event()  # This follows the last free.
+        self._parked: Event = context.driver.create_event()  # This follows the last free, if any.
         self._parked_on: Stream | None = None  # None from an allocation until that holds again.
 
         # No call comes between reading these and writing them, so they need no lock.

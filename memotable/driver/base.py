@@ -78,7 +78,7 @@ def cannot_start(cause: Exception) -> BackendError:
 class Driver(ABC):
     """Calls act on the current context and raise BackendError, or MemoryError when full.
 
-    Those that push, pop, exchange, allocate, free, pin, unpin, or make or destroy a pool are
+    Those that push, pop, exchange, allocate, free, pin, unpin, or make or release a pool are
     atomic, as `memotable.interrupts` defines that.
     """
 

@@ -17,6 +17,7 @@ from memotable.driver.gather import Gather, ptx
 from memotable.errors import BackendError, OutOfMemoryError
 from memotable.host import Span
 from memotable.host.ram import machine_ram
+from memotable.interrupts import reraise_interrupt
 
 _Result = cu.CUresult
 _Pointer = cu.CUpointer_attribute
@@ -327,6 +328,8 @@ class CudaDriver(Driver):
         try:
             self.trim_pool(pool := cu.CUmemoryPool(handle))
             is_empty = not self.pool_reserved(pool)
+        except BackendError as error:  # Another pool will do.
+            reraise_interrupt(error)
         finally:
             if not is_empty:
                 self._spare_pools[handle] = None
@@ -336,7 +339,7 @@ class CudaDriver(Driver):
         # The pool is kept for the next `create_pool`. With driver 580, destroying one before a
         # synchronization has seen all its frees end corrupts the heap, though CUDA allows it.
         handle = int(pool)
-        _set_threshold(pool, 0)
+        self.call_relaxed(_set_threshold, pool, 0)
         self.call_relaxed(self.trim_pool, pool)
         self._spare_pools[handle] = None
 

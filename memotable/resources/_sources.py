@@ -16,7 +16,7 @@ from memotable.locks import short_lock
 from memotable.resources._base import Ledger, OnBackend, check_size
 from memotable.sizes import parse_size
 
-_QUIET = 1.0  # seconds without a free, after which the default pool gives its idle memory back
+_QUIET = 1.0  # seconds without a free, after which a pool gives idle memory back
 
 
 class DriverResource(OnBackend):
@@ -56,6 +56,37 @@ class DriverResource(OnBackend):
         self._ledger.out.pop((context_id, ptr), None)
 
 
+class _Settling:
+    """A task that waits for memotable's own stream once a pool's frees have paused.
+
+    The driver gives back no block until a wait has seen its free end. This does not keep an
+    ordinary resource alive, and so also empties the pool of one that has died meanwhile.
+    """
+
+    def __init__(self, context: Context, then: Callable[[], object] = int) -> None:
+        self.context = context
+        self._then = then
+        self._last_free = 0.0
+
+    def note_free(self, context: Context) -> None:
+        self.context = context  # A device reset replaces it.
+        self._last_free = time.monotonic()
+        if not reaper.is_postponed(self):
+            reaper.submit(self)
+
+    def advance(self) -> bool:
+        if time.monotonic() < self._last_free + _QUIET:
+            reaper.postpone(self, self._last_free + _QUIET)
+            return True
+        self.context.driver.synchronize_stream(self.context.stream.handle)
+        self._then()
+        return True
+
+    def abandon(self, error: Exception | None) -> None:
+        if error is not None:
+            warn_from_cleanup(f"trimming the pool failed: {error!r}")
+
+
 class PoolResource(OnBackend):
     """A stream-ordered pool of the driver's on each device. A free never waits.
 
@@ -71,6 +102,7 @@ class PoolResource(OnBackend):
         self._ledger: Ledger[None] = Ledger(self)
         self._lock = short_lock()
         self._pools: dict[int, Pool] = {}  # by device
+        self._settlings: dict[int, _Settling] = {}  # by device
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
         context = self._context()
@@ -85,12 +117,19 @@ class PoolResource(OnBackend):
                 context.device.resources.add(self)
                 # The finalizer must not hold the driver, which holds the default pool.
                 reaper.finalize(self, _release_pools, (weakref.ref(context.driver), self._pools))
+                self._settlings[context.device.ordinal] = self._new_settling(context)
                 keep = self._keep.of(context.device.total)
                 self._pools[context.device.ordinal] = context.driver.create_pool(keep)
             return self._pools[context.device.ordinal]
 
+    def _new_settling(self, context: Context) -> _Settling:
+        return _Settling(context)
+
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
         context = self._context()
+        # The daemon must not touch any other context.
+        if context.primary and (settling := self._settlings.get(context.device.ordinal)):
+            settling.note_free(context)
         self._ledger.take(ptr, ptr)
         try:
             context.driver.pool_free(ptr, stream)
@@ -103,6 +142,7 @@ class PoolResource(OnBackend):
             if (pool := self._pools.get(context.device.ordinal)) is None:
                 return 0
             before = context.driver.pool_idle(pool)
+            context.driver.synchronize_stream(context.stream.handle)  # Our frees are queued there.
             context.driver.trim_pool(pool)
             return max(before - context.driver.pool_idle(pool), 0)
 
@@ -131,29 +171,8 @@ def _release_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]])
 class _DefaultPool(PoolResource):
     """Trims itself when things go quiet, because other processes cannot take its idle memory."""
 
-    def __init__(self, backend: Backend, context: Context) -> None:
-        super().__init__(backend)
-        self.context = context
-        self._last_free = 0.0
-
-    def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
-        self.context = self._context()  # A device reset replaces it.
-        self._last_free = time.monotonic()
-        if not reaper.is_postponed(self):
-            reaper.submit(self)
-        super().deallocate(ptr, nbytes, stream)
-
-    def advance(self) -> bool:
-        if time.monotonic() < self._last_free + _QUIET:
-            reaper.postpone(self, self._last_free + _QUIET)
-            return True
-        self.context.driver.synchronize_stream(self.context.stream.handle)
-        self.trim()
-        return True
-
-    def abandon(self, error: Exception | None) -> None:
-        if error is not None:
-            warn_from_cleanup(f"trimming the pool failed: {error!r}")
+    def _new_settling(self, context: Context) -> _Settling:
+        return _Settling(context, then=self.trim)
 
 
 def default_resource(backend: Backend, context: Context) -> Resource:
@@ -162,11 +181,7 @@ def default_resource(backend: Backend, context: Context) -> Resource:
     if not context.primary:
         return DriverResource(backend)
     if device.pool is None:
-        device.pool = (
-            _DefaultPool(backend, context)
-            if context.driver.has_pools()
-            else DriverResource(backend)
-        )
+        device.pool = (_DefaultPool if context.driver.has_pools() else DriverResource)(backend)
     return device.pool
 
 

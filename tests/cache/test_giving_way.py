@@ -376,6 +376,46 @@ def test_an_interrupt_leaves_no_slab_of_the_self_test(gpu, monkeypatch):
     assert gpu.runtime.slabs == {}
 
 
+def test_a_failed_self_test_waits_for_its_own_free_and_leaves_no_slab(gpu, monkeypatch):
+    driver, ended = gpu.driver, []
+    monkeypatch.setattr(driver, "physical_id", lambda ptr: None)
+    monkeypatch.setattr(driver, "event_done", lambda event: event in ended)
+    monkeypatch.setattr(driver, "synchronize_event", ended.append)
+    assert not arena.has_slabs(gpu.runtime.current())
+    assert gpu.runtime.slabs == {}
+
+
+def test_a_slab_that_fails_to_open_goes_whatever_other_streams_are_doing(gpu):
+    context, stream = gpu.runtime.current(), gpu.create_stream()
+    filler = gpu.driver.malloc(gpu.mem_info()[0] - GRANULE)
+    with gpu.hold(stream):
+        context.spare_events.append(context.mark(stream.ptr))
+        with pytest.raises(MemoryError):
+            arena.has_slabs(context)
+        assert gpu.runtime.slabs == {}
+    gpu.driver.free(filler)
+
+
+@pytest.mark.cuda
+def test_polling_and_dropping_a_slab_spare_a_capture_on_its_last_stream(backend):
+    stream, before = backend.create_stream(), set(backend.runtime.slabs)
+    with giving_way(backend) as table, no_daemon():
+        fill(table, arrays(1), stream=stream)
+        [slab] = set(backend.runtime.slabs) - before
+        counter = backend.xp.zeros(1, "i4")
+        counter += 1  # This compiles the kernel.
+        backend.driver.synchronize_context()
+        with stream:
+            stream.begin_capture(backend.xp.cuda.runtime.streamCaptureModeGlobal)
+            counter += 1
+            with slab.context:
+                slab.poll()
+            slab.lost = True
+            slab.trim()
+            stream.end_capture().launch(stream)
+            assert (int(counter[0]), slab in backend.runtime.slabs) == (2, False)
+
+
 def test_slabs_go_after_a_device_reset(gpu):
     with giving_way(gpu) as table:
         fill(table, xs := arrays(3))

@@ -11,7 +11,7 @@ from support import KiB, MiB, eventually, random
 from memotable import MemoTable
 from memotable.device.release import reaper
 from memotable.resources import PoolResource
-from memotable.resources._sources import _DefaultPool
+from memotable.resources._sources import _Settling
 
 
 @pytest.fixture
@@ -118,8 +118,8 @@ def test_a_pool_that_was_waiting_for_quiet_is_still_trimmed_after_a_reset(emulat
 
 
 def test_a_pool_that_waits_for_quiet_is_not_polled(emulator, monkeypatch):
-    looks, advance = [], _DefaultPool.advance
-    monkeypatch.setattr(_DefaultPool, "advance", lambda pool: looks.append(pool) or advance(pool))
+    looks, advance = [], _Settling.advance
+    monkeypatch.setattr(_Settling, "advance", lambda pool: looks.append(pool) or advance(pool))
     with MemoTable(backend=emulator) as table:
         table.shared(random(MiB))
         eventually(lambda: emulator.mem_info()[0] == emulator.mem_info()[1])

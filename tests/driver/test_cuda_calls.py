@@ -11,7 +11,7 @@ from lifetimes import same, small_device
 from signals import Striker, Timeout, nest
 from support import KiB, MiB, random
 
-from memotable import MemoTable
+from memotable import BackendError, MemoTable
 
 cuda = pytest.importorskip("memotable.driver.cuda")
 
@@ -106,3 +106,12 @@ def test_an_interrupt_loses_no_spare_pool(driver, pools):
             break
         assert list(driver._spare_pools) == [1], striker.struck
     assert point > 5
+
+
+def test_a_spare_pool_that_the_driver_refuses_is_passed_over(driver, pools):
+    def refuse(pool):
+        raise BackendError("cuMemPoolTrimTo failed")
+
+    driver.release_pool(driver.create_pool(0))
+    driver.trim_pool = refuse
+    assert int(driver.create_pool(0)) == 2

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from lifetimes import no_daemon
-from support import KiB, MiB, host, pointer, random
+from support import KiB, MiB, eventually, host, pointer, random
 
 import memotable
 from memotable.device.release import reaper
@@ -194,6 +194,24 @@ def test_using_resource_serves_the_temporaries_of_a_sort(backend, resource):
     del result
     memotable.reclaim()
     assert tracked.current_bytes == 0
+
+
+@pytest.mark.parametrize("ending", ["nothing", "trim", "death"])
+def test_a_wait_follows_a_pools_last_free_so_that_it_can_shrink(emulator, monkeypatch, ending):
+    monkeypatch.setattr("memotable.resources._sources._QUIET", 0.05)
+    resource, own, waits = PoolResource(emulator), emulator.runtime.current().stream.handle, []
+    ptr = resource.allocate(MiB, own)
+    with no_daemon():
+        monkeypatch.setattr(emulator.driver, "synchronize_stream", waits.append)
+        resource.deallocate(ptr, MiB, own)
+        if ending == "trim":
+            resource.trim()
+            assert waits.pop() == own
+        elif ending == "death":
+            alive = weakref.ref(resource)
+            del resource
+            assert alive() is None
+    eventually(lambda: waits == [own])
 
 
 def test_an_interrupt_does_not_leak_the_pool_of_a_dead_resource(emulator, monkeypatch):
