@@ -264,7 +264,8 @@ class Slab(ManagedResource):
             if self._pool is not None and not context.driver.forked:
                 if self._is_freeing():
                     return
-                context.driver.call_relaxed(self._release_pool)
+                context.driver.release_pool(self._pool)
+                self._pool = None  # An interrupt must not lead to a second release.
         except BackendError as error:
             reraise_interrupt(error)
             failure = error
@@ -282,10 +283,6 @@ class Slab(ManagedResource):
             with ignoring(BackendError), self.context:
                 return not self._has_settled()
         return False
-
-    def _release_pool(self) -> None:
-        self.context.driver.release_pool(self._pool)
-        self._pool = None
 
     # The self-test
 

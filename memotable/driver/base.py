@@ -215,7 +215,10 @@ class Driver(ABC):
 
     @abstractmethod
     def release_pool(self, pool: Pool) -> None:
-        """Give up a pool. Its memory goes back once a wait has seen its blocks' frees end."""
+        """Give up a pool. Its memory goes back once a wait has seen its blocks' frees end.
+
+        This cannot break a graph capture, whatever the thread's mode.
+        """
 
     @abstractmethod
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int: ...

@@ -63,9 +63,9 @@ class _Settling:
     ordinary resource alive, and so also empties the pool of one that has died meanwhile.
     """
 
-    def __init__(self, context: Context, then: Callable[[], object] = int) -> None:
+    def __init__(self, context: Context, trim: Callable[[], int] | None = None) -> None:
         self.context = context
-        self._then = then
+        self._trim = trim  # It makes that wait itself.
         self._last_free = 0.0
 
     def note_free(self, context: Context) -> None:
@@ -78,8 +78,10 @@ class _Settling:
         if time.monotonic() < self._last_free + _QUIET:
             reaper.postpone(self, self._last_free + _QUIET)
             return True
-        self.context.driver.synchronize_stream(self.context.stream.handle)
-        self._then()
+        if self._trim is None:
+            self.context.driver.synchronize_stream(self.context.stream.handle)
+        else:
+            self._trim()
         return True
 
     def abandon(self, error: Exception | None) -> None:
@@ -172,7 +174,7 @@ class _DefaultPool(PoolResource):
     """Trims itself when things go quiet, because other processes cannot take its idle memory."""
 
     def _new_settling(self, context: Context) -> _Settling:
-        return _Settling(context, then=self.trim)
+        return _Settling(context, self.trim)
 
 
 def default_resource(backend: Backend, context: Context) -> Resource:
