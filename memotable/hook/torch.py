@@ -107,7 +107,9 @@ class TorchAdapter(Adapter):
             if in_a_mode():  # The mode must get the very object that `torch` now has by this name.
                 return self._torch.overrides.handle_torch_function(stand_in, (), *args, **options)
             data = args[0] if len(args) == 1 else None
-            if isinstance(data, np.ndarray):
+            if "device" not in options:  # Nothing goes to a device, but a large array is linked.
+                noticed = isinstance(data, np.ndarray) and data.nbytes >= costs.SMALLEST
+            elif isinstance(data, np.ndarray):
                 noticed = is_noticed(data.nbytes)
             else:
                 noticed = type(data) in tensors_taken and self._is_noticed(data)

@@ -17,6 +17,7 @@ from support import ROOT, GiB, MiB, python_path, random, run_python, why_no_cuda
 
 import memotable
 from memotable.hook import costs
+from memotable.hook import torch as torch_adapter
 from memotable.hook.torch_copies import Cuda
 from memotable.traffic import Reason, traffic
 
@@ -290,6 +291,20 @@ def test_a_download_that_is_uploaded_again_is_remembered(hooked):
         assert torch.equal(x, start * 64)
         x[3, 3, 3, 3] = 1234
         assert torch.equal(x.cuda().cpu(), x)
+
+
+def test_a_profile_examines_a_small_sample_only_if_it_goes_to_the_device(hooked, monkeypatch):
+    """A DataLoader makes a tensor of every sample, and copies none of them to the device."""
+    examined, choose = [], torch_adapter._choose
+    monkeypatch.setattr(torch_adapter, "_choose", lambda *a: examined.append(a) or choose(*a))
+    monkeypatch.setattr(traffic, "profiling", True)
+    samples = random(MiB).reshape(128, -1)
+    with hooked():
+        batch = torch.utils.data.default_collate(list(samples))
+        assert torch.as_tensor(batch) is batch
+        assert not examined
+        torch.as_tensor(samples[0], device=DEVICE)
+        assert len(examined) == 1
 
 
 def test_a_link_keeps_nothing_alive_that_stock_would_drop(hooked):
