@@ -310,18 +310,22 @@ def test_a_lowered_cap_frees_memory(gpu, cache):
     assert xs[-1] in cache
 
 
-@pytest.mark.parametrize("has_slabs", [None, False])
-def test_the_daemon_makes_room_for_other_processes(gpu, has_slabs):
+@pytest.mark.parametrize(("has_slabs", "idle"), [(None, 0), (None, 3), (False, 0)])
+def test_the_daemon_makes_room_for_other_processes(gpu, has_slabs, idle):
+    """A tenth of the device is 13 granules. What is idle in the default pool counts first."""
     device, xs = gpu.runtime.current().device, arrays(32, GRANULE)
     device.has_slabs = has_slabs
     with giving_way(gpu) as table:
         fill(table, xs)
-        gpu.runtime.sweep()
-        gpu.driver.malloc(gpu.mem_info()[0])
+        with no_daemon():
+            table.reclaim()  # A busy daemon delays frees, so the pool may have any size.
+            results = [table.asarray(xs[-1]) for _ in range(idle)]
+            results.clear()
+            gpu.runtime.sweep()
+            assert device.pool.idle_bytes == idle * GRANULE
+            gpu.driver.malloc(gpu.mem_info()[0])
         eventually(lambda: gpu.mem_info()[0] >= MEMORY // 10)
-        kept = [x in table for x in xs]
-        assert kept == sorted(kept)
-        assert 19 <= sum(kept) <= 20
+        assert [x in table for x in xs] == [False] * (13 - idle) + [True] * (19 + idle)
 
 
 def test_the_daemon_frees_the_slabs_of_a_dead_table(gpu):
