@@ -181,6 +181,12 @@ class Store:
             record.unmapper = weakref.ref(owner, functools.partial(_release_pages, record.mirrors))
         return record
 
+    def protected_bytes(self, owner: object) -> int:
+        """About how much of `owner` will fault when it is written. Its mirrors share its pages."""
+        record = self.owners.get(id(owner))
+        mirrors = [] if record is None else list(record.mirrors.values())
+        return max([mirror.monitor.protected_bytes for mirror in mirrors], default=0)
+
     def forget(self, owner: object) -> None:
         """Drop the mirrors of `owner` itself, and not those of others over the same memory."""
         record = self.owners.get(id(owner))

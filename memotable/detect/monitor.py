@@ -110,6 +110,11 @@ class Monitor:
             return "watch"
         return {_TRUSTED: "trust", _REWRITTEN: "none"}.get(self.reason, "digest")
 
+    @property
+    def protected_bytes(self) -> int:
+        """The size of the valid ranges whose next write will take page faults."""
+        return 0 if self._watch is None and self._filter is None else self._nbytes
+
     def hashes(self, mode: str) -> bool:
         """Whether a check would read all of its range, now and later."""
         refused = self._watch is None and (self._attempts > 0 or mode != "auto")

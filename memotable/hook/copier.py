@@ -310,6 +310,7 @@ class Copier:
     def _open(self, policy: Policy, store: Store, owner: object) -> Account:
         record = store.owners.get(key := id(owner))
         self._accounts[key] = account = policy.open(key, () if record is None else record.mirrors)
+        account.note_protected(store.protected_bytes(owner))
         return account
 
     def _invest(self, account: Account, extra: float, uncached: float) -> None:
@@ -328,6 +329,8 @@ class Copier:
             account = self._open(policy, store, owner)
         _make_room(self._mirrors)
         self._mirrors[source.nbytes] = account.mirrors
+        if sent:
+            account.note_protected(store.protected_bytes(owner))
         uncached = policy.uncached_seconds(source.nbytes)
         is_first = sent > 0 and cached and not changed
         if is_first and (2 * sent > upload.nbytes or seconds > uncached):
@@ -335,8 +338,7 @@ class Copier:
             return Reason.FIRST
         if not sent:
             seconds = account.weigh_hit(seconds, uncached)
-        faults = costs.write_faults(sent) if changed and not _hits_hash(store) else 0.0
-        if not account.earn(seconds + faults, uncached):
+        if not account.earn(seconds, uncached, sent if changed else 0, upload.nbytes):
             store.forget(owner)
         elif account.gain > 0:
             self._admission.confirm(source.bounds)

@@ -23,6 +23,8 @@ _FIRST_TERM, _LONGEST_TERM = 64, 4096  # The winner then makes this many copies.
 _DEAREST_FILL, _DEAREST_CALL, _DEAREST_HIT = 8, 3, 2
 _PATIENCE = 4  # A filled mirror may lose this much before it is given up.
 _MOST_CREDIT = 64
+# A mirror may also lose this share of a rewrite's faults, since one slice says little of the rest.
+_TOLERATED = 1 / 4
 _SOURCES = 4  # The allocator hands a loop's temporaries no more addresses than this.
 
 
@@ -54,7 +56,7 @@ class Race:
 class Account:
     """The seconds that one owner's mirrors have cost and saved. It keeps no array alive."""
 
-    __slots__ = ("_hit", "downloaded", "gain", "invested", "key", "mirrors", "policy")
+    __slots__ = ("_hit", "downloaded", "gain", "invested", "key", "mirrors", "policy", "rewrite")
 
     def __init__(self, policy: "Policy", key: int, mirrors: Sized) -> None:
         self.policy = policy  # That of the line that had them made.
@@ -63,6 +65,7 @@ class Account:
         self.invested = costs.TEARDOWN  # Filling them took this much longer than plain copies.
         self.downloaded = False  # A download has filled them, and has yet to come back.
         self.gain = 0.0  # Later calls took this much less, lately.
+        self.rewrite = 0.0  # Page faults would add this to a rewrite of all that they hold.
         self._hit: float = _DEAREST_HIT  # The quickest hit so far, in uncached copies.
 
     def invest(self, extra: float, uncached: float) -> None:
@@ -70,20 +73,33 @@ class Account:
         self.invested += extra
         self.policy.stake += extra
 
+    def note_protected(self, nbytes: int) -> None:
+        """The most counts, since the call that finds a rewrite may also end the watch."""
+        self.rewrite = max(self.rewrite, costs.write_faults(nbytes))
+
     def weigh_hit(self, seconds: float, uncached: float) -> float:
         """The seconds to count for a hit. As in a race the quickest counts, since all are alike."""
         self._hit = min(self._hit, seconds / uncached)
         return self._hit * uncached
 
-    def earn(self, seconds: float, uncached: float) -> bool:
-        """Note a call that the filled mirror has served. Return whether it is worth keeping."""
-        self.policy.returned += self.downloaded
+    def earn(self, seconds: float, uncached: float, changed: int, nbytes: int) -> bool:
+        """Note a call that the filled mirror has served. Return whether it is worth keeping.
+
+        Of the call's `nbytes`, `changed` were sent again. Their page faults can take far longer
+        than any copy, so they count in full, and hits may save up for one rewrite.
+        """
+        policy, faults = self.policy, min(costs.write_faults(changed), self.rewrite)
+        policy.returned += self.downloaded
         self.downloaded = False
-        saved = uncached - min(seconds, _DEAREST_CALL * uncached)
-        self.gain = min(self.gain + saved, _PATIENCE * uncached)
-        self.policy.debt = max(self.policy.debt - saved, -_MOST_CREDIT * uncached)
-        self.policy.stake = max(self.policy.stake - saved, 0.0)
-        return self.gain > -_PATIENCE * uncached
+        saved = uncached - min(seconds, _DEAREST_CALL * uncached) - faults
+        self.gain = min(self.gain + saved, _PATIENCE * uncached + self.rewrite)
+        policy.debt = max(policy.debt - saved, -_MOST_CREDIT * uncached - self.rewrite)
+        policy.stake = max(policy.stake - saved, 0.0)
+        if self.gain > -_PATIENCE * uncached - _TOLERATED * self.rewrite:
+            return True
+        # No call will find the faults in the mirror's other slices, so they are taken to be alike.
+        policy.debt += max(self.rewrite * min(changed / nbytes, 1) - faults, 0.0)
+        return False
 
 
 class Policy:

@@ -8,6 +8,7 @@ import pytest
 from support import MiB, random
 
 import memotable
+from memotable.api import store_of
 from memotable.cache import giving_way
 from memotable.hook import costs
 from memotable.hook.adapter import Adapter
@@ -111,6 +112,55 @@ def test_a_loop_that_cannot_gain_loses_little(library, clock, step):
         step(i, x, upload)
     faults = sum(calls) if step is nearly_half_rewritten else 0
     assert len(calls) * COPY / (clock.now + faults) > 0.96
+
+
+@pytest.fixture
+def rewriting(library, clock, monkeypatch):
+    """As on an H100, the faults of a watched rewrite take as long as about 15 copies."""
+    monkeypatch.setattr(costs, "_WRITE_FAULT", 12e-6)
+
+    def run(x, rewrites, passes, batches):
+        """The loop's time, as a share of what its copies would take uncached."""
+        for i in range(rewrites):
+            methods = [mirror.monitor.method for mirror in store_of(library.table).mirrors]
+            clock.now += costs.write_faults(x.nbytes) * ("watch" in methods)
+            x.fill(i)
+            for batch in np.split(x, batches) * passes:
+                assert library.upload(batch)[-1] == i
+        return clock.now / (rewrites * passes * x.nbytes / MiB * COPY)
+
+    return run
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize("batches", [1, 4])
+@pytest.mark.parametrize("passes", [2, 3, 4, 8])
+def test_a_buffer_whose_hits_do_not_pay_for_its_faults_loses_little(rewriting, passes, batches):
+    assert rewriting(random(batches * MiB), 600 // passes, passes, batches) < 1.05
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize("batches", [1, 4])
+def test_a_buffer_that_is_seldom_rewritten_keeps_its_entry(library, rewriting, batches):
+    assert rewriting(random(batches * MiB), 6, 40, batches) < 0.45
+    assert library.table.stats().bytes_uploaded == 7 * batches * MiB  # One pass had no entry.
+
+
+@pytest.mark.watch
+def test_one_rewritten_batch_does_not_cost_the_entry_of_all(library, rewriting):
+    x = random(8 * MiB)
+    rewriting(x, 1, 2, 8)
+    sent = library.table.stats().bytes_uploaded
+    x[: x.size // 8] = 1
+    for batch in np.split(x, 8) * 2:
+        np.testing.assert_array_equal(library.upload(batch), batch)
+    assert library.table.stats().bytes_uploaded - sent < 2 * MiB
+
+
+@pytest.mark.watch
+def test_an_array_that_is_not_watched_is_charged_no_faults(library, rewriting, monkeypatch):
+    monkeypatch.setattr(costs, "hashing_pays", lambda nbytes: True)
+    assert rewriting(np.frombuffer(mmap.mmap(-1, MiB), "i4"), 20, 4, 1) < 0.35
 
 
 @pytest.mark.watch
