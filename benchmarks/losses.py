@@ -45,13 +45,33 @@ def _rewritten_then_twice(up: Upload, a: np.ndarray, i: int) -> None:
     up(a), up(a)
 
 
+def _rewritten_then_four_times(up: Upload, a: np.ndarray, i: int) -> None:
+    a.fill(i)
+    up(a), up(a), up(a), up(a)
+
+
+def _rewritten_then_twice_in_quarters(up: Upload, a: np.ndarray, i: int) -> None:
+    a.fill(i)
+    for quarter in np.split(a, 4) * 2:
+        up(quarter)
+
+
 def _nearly_half_rewritten(up: Upload, a: np.ndarray, i: int) -> None:
     a[: a.size * 45 // 100] = i
     up(a)
 
 
-_REPEATING = _look_alikes, _new_twice, _new_thrice, _rewritten, _rewritten_then_twice
-_LOOPS = _one_use, *_REPEATING, _nearly_half_rewritten
+_LOOPS = (
+    _one_use,
+    _look_alikes,
+    _new_twice,
+    _new_thrice,
+    _rewritten,
+    _rewritten_then_twice,
+    _rewritten_then_four_times,
+    _rewritten_then_twice_in_quarters,
+    _nearly_half_rewritten,
+)
 _STEPS = {4 * KiB: 2000, 256 * KiB: 300, MiB: 200, 4 * MiB: 60, 64 * MiB: 4}
 
 

@@ -16,7 +16,7 @@ from memotable.sizes import MiB
 Program = Callable[[], Any]
 
 
-def compare(name: str, program: Program, target: float, warm: bool = False) -> Row:
+def compare(name: str, program: Program, target: float, warm: bool = False, rounds: int = 3) -> Row:
     """Unless it is `warm`, each hooked run starts with an empty table and nothing learned."""
     expected, hits = np.asarray(program()), []
 
@@ -43,7 +43,7 @@ def compare(name: str, program: Program, target: float, warm: bool = False) -> R
 
     with memotable.MemoTable() as table:
         cases = {"hooked": Case(program, check, prepare(hook))}
-        times = race(cases | {"stock": Case(program, check, prepare(unhook))}, 3)
+        times = race(cases | {"stock": Case(program, check, prepare(unhook))}, rounds)
     return Row(name, times["hooked"], "stock", times["stock"], target, {"hits": hits[-1]})
 
 
@@ -62,7 +62,8 @@ def pytorch() -> Iterator[Row]:
     on_device = torch.from_numpy(x).cuda()
     # A method that is bound here would be the stock one in the hooked runs too.
     yield compare("PyTorch: 512 MiB down", lambda: on_device.cpu(), 8)
-    yield compare("PyTorch: a launch-bound training step", _training(), 0.98, warm=True)
+    # Its turns differ by a tenth, so it takes many to show a loss of 2%.
+    yield compare("PyTorch: a launch-bound training step", _training(), 0.98, warm=True, rounds=25)
     yield compare("accelerate: cpu_offload, a warm step", _offloaded(), 10, warm=True)
 
 
