@@ -20,7 +20,7 @@ _Origin: TypeAlias = Literal["hooked", "installed", "program"]
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not safe on threads.
 _MOST_LINES = 4096
 _HOOKED = "memotable", "cupy", "torch", "jax", "numba", "numba_cuda"
-_HELD_UP = 3e-3  # A copy of up to 1 MiB takes a tenth of these seconds, unless it has to wait.
+_HELD_UP = 3e-3  # A copy, or each MiB of one, takes a tenth of these seconds unless it must wait.
 _LOOK_ELSEWHERE = (
     "Look elsewhere: most of this time probably went to starting CUDA, or to earlier kernels."
 )
@@ -155,7 +155,7 @@ def make_row(
     nbytes, seconds = sum(line.nbytes for line in lines), sum(line.seconds for line in lines)
     shown = Reason.FIRST if commonest is Reason.NEW and calls == 1 else commonest
     reason, remedy = shown.value if reasons[commonest] else (None, None)
-    if reason and nbytes < calls * MiB and seconds > calls * _HELD_UP:
+    if reason and seconds > max(calls, nbytes / MiB) * _HELD_UP:
         remedy = _LOOK_ELSEWHERE
     return Row(
         line=place,

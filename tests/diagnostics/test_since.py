@@ -16,18 +16,18 @@ def table(emulator):
 
 def test_it_gives_the_change_in_each_device_and_the_new_transfers(table):
     line, x = traffic.line("torch", "upload"), random(4 * MiB)
-    line.add(MiB, 0.5, 0, Reason.NEW)
+    line.add(MiB, 1 / 512, 0, Reason.NEW)
     earlier = table.report()
-    line.add(2 * MiB, 0.25, 0, Reason.NEW)
+    line.add(2 * MiB, 1 / 256, 0, Reason.NEW)
     table.shared(x)
     change = table.report().since(earlier)
     data = change.to_dict()
     (device,), (row,) = data["devices"], data["transfers"]
     assert device["used_bytes"] == device["split"]["idle"] == 4 * MiB
-    assert (row["calls"], row["nbytes"], row["seconds"]) == (1, 2 * MiB, 0.25)
+    assert (row["calls"], row["nbytes"], row["seconds"]) == (1, 2 * MiB, 1 / 256)
     for form in str(change), change.to_html():
         assert "+4.0 MiB" in form
-        assert "250.0 ms" in form
+        assert "3.9 ms" in form
         assert "x[indices]" in form
 
 

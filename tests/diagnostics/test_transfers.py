@@ -67,9 +67,10 @@ def test_since_leaves_what_happened_between_two_readings():
         (40, 4, 0.035, "Look elsewhere"),
         (10_000, 4, 0.0001, "Join the copies"),
         (1, 7 * MiB, 0.005, "Join the copies"),
+        (3, 5 * MiB, 0.1, "Look elsewhere"),
     ],
 )
-def test_small_copies_are_not_blamed_for_their_waits(calls, nbytes, seconds, remedy):
+def test_copies_are_not_blamed_for_their_waits(calls, nbytes, seconds, remedy):
     traffic = Traffic()
     line = traffic.line("jax", "upload")
     for _ in range(calls):

@@ -152,12 +152,12 @@ def test_the_profile_has_one_row_for_a_line_of_several_workers(run, method):
             import memotable.hook
             from memotable.traffic import traffic
             print(traffic.profiling)
-            copy()
+            copy(0.005)
     """
     result = run(COPY, check, in_process(method, "checked", 2), options="--profile")
     assert result.stdout == "True\nTrue\n"
     *_, row, reason, remedy = result.stderr.splitlines()
-    assert re.fullmatch(r" +500\.0 ms +2 +8\.0 MiB +0 B +torch upload +.*s\.py:\d+", row)
+    assert re.fullmatch(r" +10\.0 ms +2 +8\.0 MiB +0 B +torch upload +.*s\.py:\d+", row)
     assert ("changed between" in reason, "on the device" in remedy) == (True, True)
 
 
