@@ -181,16 +181,17 @@ class Store:
             record.unmapper = weakref.ref(owner, functools.partial(_release_pages, record.mirrors))
         return record
 
+    def _mirrors_of(self, owner: object) -> list[Mirror]:
+        record = self.owners.get(id(owner))
+        return [] if record is None else list(record.mirrors.values())
+
     def protected_bytes(self, owner: object) -> int:
         """About how much of `owner` will fault when it is written. Its mirrors share its pages."""
-        record = self.owners.get(id(owner))
-        mirrors = [] if record is None else list(record.mirrors.values())
-        return max([mirror.monitor.protected_bytes for mirror in mirrors], default=0)
+        return max([each.monitor.protected_bytes for each in self._mirrors_of(owner)], default=0)
 
     def forget(self, owner: object) -> None:
         """Drop the mirrors of `owner` itself, and not those of others over the same memory."""
-        record = self.owners.get(id(owner))
-        for mirror in [] if record is None else list(record.mirrors.values()):
+        for mirror in self._mirrors_of(owner):
             self.drop(mirror, "discard")
 
     def _owner_died(self, ident: int) -> None:

@@ -327,10 +327,10 @@ class Copier:
         account = self._accounts.get(id(owner))
         if account is None or not account.mirrors:
             account = self._open(policy, store, owner)
+        elif sent:
+            account.note_protected(store.protected_bytes(owner))
         _make_room(self._mirrors)
         self._mirrors[source.nbytes] = account.mirrors
-        if sent:
-            account.note_protected(store.protected_bytes(owner))
         uncached = policy.uncached_seconds(source.nbytes)
         is_first = sent > 0 and cached and not changed
         if is_first and (2 * sent > upload.nbytes or seconds > uncached):
