@@ -188,6 +188,19 @@ def test_a_run_inside_a_run_gives_its_own_summary(run):
     assert (inner, outer.startswith("memotable: 0 hits")) == (ONE_WORKER, True)
 
 
+def test_a_run_inside_a_run_also_starts_its_program_without_numpy(run):
+    main = """
+        if len(sys.argv) == 1:
+            subprocess.run([sys.executable, "-m", "memotable", "run", "s.py", "inner"])
+        else:
+            print("numpy" in sys.modules)
+            work()
+    """
+    result = run(WORK, main)
+    assert result.stdout == "False\n"
+    assert re.findall(r"memotable: (\d+) hits", result.stderr) == ["4", "0"]
+
+
 def test_a_worker_that_closes_every_descriptor_keeps_its_files_and_is_counted(run, tmp_path):
     daemon = """
         def daemon():

@@ -79,6 +79,8 @@ def watch_imports() -> None:
 
 
 def _join(run: str) -> None:
+    if "memotable" in sys.modules and "numpy" not in sys.modules:
+        return  # Only `memotable run` imports the one without the other. It starts its own run.
     try:
         from memotable.workers.member import join
 
