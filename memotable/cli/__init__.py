@@ -1,6 +1,7 @@
 """The `memotable` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -74,6 +75,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             runner.error("name a script, or a module after -m")
         settings = Settings(options.limit, options.libraries, options.profile)
         return run(program, settings, not options.no_children, options.report)
+    try:
+        status = _command(options)
+        print(end="", flush=True)
+    except BrokenPipeError:  # A reader such as `head` has gone. The flush at exit must not fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
+
+
+def _command(options: argparse.Namespace) -> int:
     if options.command == "seccomp":
         return seccomp()
     # A program under `run` must start without NumPy, which these import.

@@ -321,3 +321,20 @@ def test_usage(capsys, arguments, status, message):
         main(arguments.split())
     assert caught.value.code == status
     assert message in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("command", ["doctor", "demo --size 0", "seccomp"])
+def test_a_command_whose_reader_has_gone_ends_quietly(python, command, unbuffered):
+    code = """
+        import io, os, sys
+        sys.modules.update(dict.fromkeys(["cupy", "torch", "jax", "numba"]))
+        sys.stdin = io.StringIO('{"defaultAction": "SCMP_ACT_ERRNO", "syscalls": []}')
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        from memotable.cli import main
+        sys.exit(main())
+    """
+    result = python("-c", textwrap.dedent(code), *command.split(), PYTHONUNBUFFERED=unbuffered)
+    assert (result.returncode, result.stderr) == (1, "")
