@@ -143,7 +143,7 @@ def _shortcut(
 
 class Filled(NamedTuple):
     sent: int  # In bytes. Reading ahead can make these more than were asked for.
-    changed: bool = False  # The host had changed since some of them were last sent.
+    changed: int = 0  # This many bytes of the host had changed since they were last sent.
     cached: bool = True
 
 
@@ -165,7 +165,7 @@ def fill(
     start = address(host)
     quick = _shortcut(store, context, record, owner, bounds, start, layout, ptr, stream, mode, True)
     if quick is not None:
-        return _HIT if record is not None else Filled(layout.nbytes, False, not quick[1].dropped)
+        return _HIT if record is not None else Filled(layout.nbytes, 0, not quick[1].dropped)
     request = Request(store, context, _HOOKED, host, owner, bounds, layout, stream, mode)
     request.fill_in(None, ptr)
     request.run(store.find(owner, bounds), None)

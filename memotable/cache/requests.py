@@ -97,7 +97,7 @@ class Request:
         self._bonus = 0  # What the owner's credit adds to an allowance.
         self._refusal = ""  # Why there is no room for a shared result.
         self.layout = layout
-        self.changed = False  # Some mirror has found that the host had changed.
+        self.changed = 0  # Some mirror has found that this many bytes of the host had changed.
         self.sent = layout.nbytes  # In bytes, which include what was read ahead.
         self.found = False  # It was a hit.
         self.result: DeviceArray | None = None
@@ -187,8 +187,9 @@ class Request:
             return Outcome.DECLINED
         missing = self._check(mirror, allowance)
         parts = mirror.extents.overlapping(span)
-        refreshed = bool(parts and missing) and total(missing) > total(mirror.extents.gaps(span))
-        self.changed = self.changed or refreshed
+        stale = total(missing) - total(mirror.extents.gaps(span)) if parts and missing else 0
+        if refreshed := stale > 0:
+            self.changed = max(self.changed, mirror.image.host_bytes(stale))
         if missing and (total(missing) > allowance or self._cannot_fit_twice(mirror)):
             return Outcome.DECLINED
         is_new = not self._store.mirrors.get(mirror)
@@ -230,7 +231,7 @@ class Request:
             if events.tracing():
                 self._store.trace("hit", mirror, "", self.layout)
         else:
-            count_upload(self._store, mirror, self.layout, fill.sent, self.changed, call_site())
+            count_upload(self._store, mirror, self.layout, fill.sent, self.changed > 0, call_site())
         if fill.sent and not refreshed and isinstance(record := mirror.owner, Owner):
             self._settle_credit(record, mirror, fill.sent)
         return Outcome.DONE

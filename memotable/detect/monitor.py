@@ -112,8 +112,11 @@ class Monitor:
 
     @property
     def protected_bytes(self) -> int:
-        """The size of the valid ranges whose next write will take page faults."""
-        return 0 if self._watch is None and self._filter is None else self._nbytes
+        """The host memory whose next write will take page faults for this mirror's sake.
+
+        Soft-dirty bits add none, since each clear is weighed against its own faults.
+        """
+        return 0 if self._watch is None else self._image.host_bytes(self._nbytes)
 
     def hashes(self, mode: str) -> bool:
         """Whether a check would read all of its range, now and later."""

@@ -338,7 +338,7 @@ class Copier:
             return Reason.FIRST
         if not sent:
             seconds = account.weigh_hit(seconds, uncached)
-        if not account.earn(seconds, uncached, sent if changed else 0, upload.nbytes):
+        if not account.earn(seconds, uncached, changed, source.nbytes):
             store.forget(owner)
         elif account.gain > 0:
             self._admission.confirm(source.bounds)

@@ -56,7 +56,17 @@ class Race:
 class Account:
     """The seconds that one owner's mirrors have cost and saved. It keeps no array alive."""
 
-    __slots__ = ("_hit", "downloaded", "gain", "invested", "key", "mirrors", "policy", "rewrite")
+    __slots__ = (
+        "_faults",
+        "_hit",
+        "downloaded",
+        "gain",
+        "invested",
+        "key",
+        "mirrors",
+        "policy",
+        "rewrite",
+    )
 
     def __init__(self, policy: "Policy", key: int, mirrors: Sized) -> None:
         self.policy = policy  # That of the line that had them made.
@@ -66,6 +76,7 @@ class Account:
         self.downloaded = False  # A download has filled them, and has yet to come back.
         self.gain = 0.0  # Later calls took this much less, lately.
         self.rewrite = 0.0  # Page faults would add this to a rewrite of all that they hold.
+        self._faults = 0.0  # The calls since the last unchanged one have been charged these.
         self._hit: float = _DEAREST_HIT  # The quickest hit so far, in uncached copies.
 
     def invest(self, extra: float, uncached: float) -> None:
@@ -85,12 +96,13 @@ class Account:
     def earn(self, seconds: float, uncached: float, changed: int, nbytes: int) -> bool:
         """Note a call that the filled mirror has served. Return whether it is worth keeping.
 
-        Of the call's `nbytes`, `changed` were sent again. Their page faults can take far longer
-        than any copy, so they count in full, and hits may save up for one rewrite.
+        Of the call's `nbytes` on the host, `changed` had been written. Their page faults can take
+        far longer than any copy, so they count in full, and hits may save up for one rewrite.
         """
         policy, faults = self.policy, min(costs.write_faults(changed), self.rewrite)
         policy.returned += self.downloaded
         self.downloaded = False
+        self._faults = self._faults + faults if changed else 0.0
         saved = uncached - min(seconds, _DEAREST_CALL * uncached) - faults
         self.gain = min(self.gain + saved, _PATIENCE * uncached + self.rewrite)
         policy.debt = max(policy.debt - saved, -_MOST_CREDIT * uncached - self.rewrite)
@@ -98,7 +110,7 @@ class Account:
         if self.gain > -_PATIENCE * uncached - _TOLERATED * self.rewrite:
             return True
         # No call will find the faults in the mirror's other slices, so they are taken to be alike.
-        policy.debt += max(self.rewrite * min(changed / nbytes, 1) - faults, 0.0)
+        policy.debt += max(self.rewrite * min(changed / nbytes, 1) - self._faults, 0.0)
         return False
 
 

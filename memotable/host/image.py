@@ -84,6 +84,11 @@ class Image(NamedTuple):
             inner += (length - 1) * stride
         return True
 
+    def host_bytes(self, nbytes: int) -> int:
+        """About how much host memory lies under this many bytes of the image, gaps included."""
+        low, high = self.bounds
+        return -(-nbytes * (high - low) // (self.nbytes or 1))
+
     def addresses(self, span: Span) -> Span:
         """Where a non-empty range of an image that ascends comes from."""
         if self.plain:

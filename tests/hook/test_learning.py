@@ -38,16 +38,16 @@ class Library(Adapter):
         self.clock.now += self.stock
         return a.copy()
 
-    def upload(self, a):
+    def upload(self, a, dtype=None):
         def ours(upload):
             def work(context):
-                upload.send(context, a, Layout.of(a), address(result), context.stream)
+                upload.send(context, a, Layout.of(a, dtype), address(result), context.stream)
                 upload.wait(context, context.stream)
 
             self.asked += 1
             if self.refusal is not None:
                 raise self.refusal
-            result, entries = np.empty_like(a), len(self.table)
+            result, entries = np.empty_like(a, dtype), len(self.table)
             upload.visit(0, work)
             self.clock.now += self.latency + self.mirroring * (len(self.table) > entries)
             return result
@@ -119,15 +119,16 @@ def rewriting(library, clock, monkeypatch):
     """As on an H100, the faults of a watched rewrite take as long as about 15 copies."""
     monkeypatch.setattr(costs, "_WRITE_FAULT", 12e-6)
 
-    def run(x, rewrites, passes, batches):
+    def run(x, rewrites, passes, batches, step=1, dtype=None):
         """The loop's time, as a share of what its copies would take uncached."""
         for i in range(rewrites):
             methods = [mirror.monitor.method for mirror in store_of(library.table).mirrors]
             clock.now += costs.write_faults(x.nbytes) * ("watch" in methods)
             x.fill(i)
-            for batch in np.split(x, batches) * passes:
-                assert library.upload(batch)[-1] == i
-        return clock.now / (rewrites * passes * x.nbytes / MiB * COPY)
+            for batch in np.split(x[::step], batches) * passes:
+                result = library.upload(batch, dtype)
+                assert result[-1] == i
+        return clock.now / (rewrites * passes * batches * result.nbytes / MiB * COPY)
 
     return run
 
@@ -137,6 +138,34 @@ def rewriting(library, clock, monkeypatch):
 @pytest.mark.parametrize("passes", [2, 3, 4, 8])
 def test_a_buffer_whose_hits_do_not_pay_for_its_faults_loses_little(rewriting, passes, batches):
     assert rewriting(random(batches * MiB), 600 // passes, passes, batches) < 1.05
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize(("step", "dtype", "passes"), [(1, "f4", 22), (16, None, 40)])
+def test_faults_are_those_of_the_host_pages_and_not_of_the_result(rewriting, step, dtype, passes):
+    assert rewriting(np.zeros(step * MiB // 4), 2000 // passes, passes, 1, step, dtype) < 1.15
+
+
+@pytest.mark.watch
+def test_what_finds_no_room_is_charged_no_faults(library, rewriting):
+    x, library.table.limit = random(16 * MiB), 12 * MiB
+    for i in range(40):
+        x[5000] += i % 4 == 3
+        assert library.upload(x)[5000] == x[5000]
+    assert library.table.stats().bytes_uploaded < 40 * x.nbytes / 3
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize("passes", [2, 6, 10])
+def test_a_rewrite_that_several_batches_find_is_charged_once(library, rewriting, passes):
+    x = random(16 * MiB)
+    rewriting(x, 1, passes, 16)
+    [policy] = library.copier._policies.values()
+    before, batches = policy.debt, np.split(x, 16)
+    x += 1
+    while len(library.table):
+        library.upload(batches.pop(0))
+    assert policy.debt - before == pytest.approx(costs.write_faults(x.nbytes), rel=0.05)
 
 
 @pytest.mark.watch
@@ -161,6 +190,15 @@ def test_one_rewritten_batch_does_not_cost_the_entry_of_all(library, rewriting):
 def test_an_array_that_is_not_watched_is_charged_no_faults(library, rewriting, monkeypatch):
     monkeypatch.setattr(costs, "hashing_pays", lambda nbytes: True)
     assert rewriting(np.frombuffer(mmap.mmap(-1, MiB), "i4"), 20, 4, 1) < 0.35
+
+
+@pytest.mark.usefixtures("rewriting", "no_watch", "any_bits")
+def test_a_piece_that_soft_dirty_bits_point_to_is_charged_no_faults(library):
+    x = random(4 * MiB)
+    for i in range(100):
+        x[x.size // 2] += i % 4 == 3
+        assert library.upload(x)[x.size // 2] == x[x.size // 2]
+    assert library.table.stats().hits > 70
 
 
 @pytest.mark.watch
