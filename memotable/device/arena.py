@@ -11,6 +11,7 @@ from memotable.interrupts import always, ignoring, reraise_interrupt
 _GROWTH = 8  # A new slab adds one part in this many, so that their number stays small.
 _HOLES = 4  # Freed pieces may waste one part in this many of what is in use.
 # Each pool reserves addresses for twice the device's memory, and a process has 128 TiB of them.
+# These bound the slabs. Other devices' spare pools may take as many addresses again.
 _MOST_SLABS, _ADDRESSES = 128, 32 << 40
 
 
@@ -74,7 +75,9 @@ class Arena:
         slab = Slab(context, -(-pieces * size // granule) * granule)
         if slab.nbytes > spare:
             raise MemoryError("a new slab would leave less than a tenth of the device free")
-        if len(context.runtime.slabs) >= min(_MOST_SLABS, _ADDRESSES // (2 * total)):
+        most = min(_MOST_SLABS, _ADDRESSES // (2 * total))
+        elsewhere = context.driver.spare_pools_elsewhere(context.device.ordinal)
+        if len(context.runtime.slabs) >= min(most, 2 * most - elsewhere):
             raise MemoryError("there are too many slabs")
         with slab.lock:  # Nobody must take it for an empty one, and close it.
             self.slabs[slab] = None

@@ -221,6 +221,10 @@ class Driver(ABC):
         """
 
     @abstractmethod
+    def spare_pools_elsewhere(self, device: int) -> int:
+        """How many released pools still reserve addresses, and cannot serve this device."""
+
+    @abstractmethod
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int: ...
 
     @abstractmethod

@@ -343,6 +343,9 @@ class CudaDriver(Driver):
         self.call_relaxed(self.trim_pool, pool)
         self._spare_pools[handle] = None
 
+    def spare_pools_elsewhere(self, device: int) -> int:
+        return sum(self._pool_devices[handle] != device for handle in list(self._spare_pools))
+
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int:
         self._change("cuMemAllocFromPoolAsync", ptr := _WORD(), nbytes, int(pool), _handle(stream))
         return ptr.value

@@ -287,6 +287,14 @@ def test_the_number_of_slabs_is_bounded(gpu, cache, monkeypatch):
     assert [x in cache for x in xs] == [True] * 3 + [False] * 2
 
 
+@pytest.mark.parametrize(("elsewhere", "slabs"), [(3, 3), (5, 1), (6, 0)])
+def test_other_devices_spare_pools_count_too(gpu, cache, monkeypatch, elsewhere, slabs):
+    monkeypatch.setattr(arena, "_MOST_SLABS", 3)
+    monkeypatch.setattr(gpu.driver, "spare_pools_elsewhere", lambda device: elsewhere)
+    fill(cache, xs := arrays(5, GRANULE))
+    assert sum(x in cache for x in xs) == slabs
+
+
 def test_evictions_make_room_in_place(gpu):
     with giving_way(gpu, limit=2 * GRANULE) as table:
         fill(table, xs := arrays(40))

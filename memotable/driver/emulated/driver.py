@@ -132,6 +132,9 @@ class EmulatedDriver(EmulatedContexts):
         pool.keep = 0
         pool.device.pools = [p for p in pool.device.pools if p.parked or not p.destroyed]
 
+    def spare_pools_elsewhere(self, device: int) -> int:
+        return 0
+
     def _check_pool(self, pool: Pool) -> None:
         if pool.destroyed:
             self._fail("use of a pool that has been destroyed")
