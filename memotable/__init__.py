@@ -44,26 +44,9 @@ __all__ = [
     "upload_async",
     "using_resource",
 ]
-_NAMES = {*__all__, "jax", "torch", "load_ipython_extension", "unload_ipython_extension"}
 
-
-def _load() -> None:
-    from memotable import exports
-
-    for name in _NAMES:
-        globals().setdefault(name, getattr(exports, name))
-
-
-if TYPE_CHECKING:
+# `memotable run` must not import NumPy before its program does, which may yet set variables such as
+# OMP_NUM_THREADS. It leaves these names to the program's own import: see `workers/package.py`.
+_command = sys.orig_argv[-len(sys.argv) :]  # While `-m` imports a package, `argv` does not name it.
+if TYPE_CHECKING or _command[1:2] != ["run"] or Path(_command[0]).stem != "memotable":
     from memotable.exports import *
-elif sys.argv[1:2] != ["run"] or Path(sys.argv[0]).stem not in ("-m", "memotable"):
-    _load()
-else:
-    # This is `memotable run`, which must not import NumPy before its program does. The program may
-    # yet set variables that NumPy reads only once, such as OMP_NUM_THREADS.
-
-    def __getattr__(name: str) -> object:
-        if name not in _NAMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _load()
-        return globals()[name]

@@ -4,7 +4,7 @@ import ast
 import importlib.resources
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, run_python, start_python
 
 import memotable
 
@@ -137,6 +137,13 @@ def test_importing_has_no_side_effect():
 def test_any_other_program_than_the_command_gets_every_name_at_once(arguments):
     code = "import memotable; print(set(memotable.__all__) - set(vars(memotable)))"
     assert run_python(code, *arguments).stdout == "set()\n"
+
+
+def test_so_does_another_package_whose_own_command_is_called_run(tmp_path):
+    (tmp_path / "tool").mkdir()
+    (tmp_path / "tool/__init__.py").write_text("from memotable import shared")
+    (tmp_path / "tool/__main__.py").write_text("import tool; print(tool.shared.__name__)")
+    assert start_python("-m", "tool", "run", cwd=tmp_path).stdout == "shared\n"
 
 
 def test_the_diagnostics_are_loaded_by_the_first_report():

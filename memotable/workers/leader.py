@@ -1,4 +1,4 @@
-"""The main process of a run. It joins once the program has imported NumPy, which the hook needs."""
+"""The main process of a run. Like a worker, it joins once it imports a GPU library or memotable."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from memotable import __version__
 from memotable.interrupts import reraise_interrupt
 from memotable.workers.ledger import Ledger
+from memotable.workers.package import defer_package
 from memotable.workers.startup._memotable_startup import WATCHED, after_import
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Leader:
         self.settings = settings
         self.ledger = ledger
         self.member: Member | None = None
-        self._failure = "the program has put an import hook of its own before memotable's"
+        self._failure = "memotable's import hook did not see the library's import end"
         self._pid = os.getpid()
         if ledger is None:
             os.environ.pop(_VARIABLE, None)
@@ -40,10 +41,11 @@ class Leader:
             os.environ[_VARIABLE] = json.dumps(run)
             path = os.environ.get("PYTHONPATH")
             os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{path}" if path else _STARTUP
-        after_import(WATCHED - {"memotable"} | {"numpy"}, self._join)
+        defer_package()
+        after_import(self._join)
 
     def why_left_alone(self) -> str | None:
-        return self._failure if self.member is None and "numpy" in sys.modules else None
+        return self._failure if self.member is None and sys.modules.keys() & WATCHED else None
 
     def _join(self) -> None:
         """This runs inside the program's own import, which must not fail, or a forked child's."""

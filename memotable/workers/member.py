@@ -3,8 +3,8 @@
 import contextlib
 import json
 
-from memotable import MemoTable, __version__, default_table, hook
-from memotable.api import configure_default_table, store_of
+from memotable import __version__, hook
+from memotable.api import MemoTable, configure_default_table, default_table, store_of
 from memotable.cache.store import lru_listeners
 from memotable.fork import after_fork
 from memotable.traffic import traffic

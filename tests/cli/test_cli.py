@@ -95,16 +95,39 @@ def test_the_limit_holds_whichever_way_the_program_first_uses_memotable(python, 
     assert python("-m", "memotable", "run", "--limit", "1KiB", "s.py").stdout == "1024\n"
 
 
-def test_the_names_are_loaded_with_numpy_and_an_earlier_patch_stays(as_python, write):
+def test_a_program_imports_memotable_as_it_would_under_python(as_python, write):
     code = """
+        import importlib.util, sys
+        print("memotable" in sys.modules, importlib.util.find_spec("memotable").origin)
         import memotable
-        memotable.asarray = "mine"
-        print(hasattr(memotable, "__wrapped__"))
-        import numpy
-        print(set(memotable.__all__) - set(vars(memotable)), memotable.asarray)
+        print("numpy" in sys.modules, set(memotable.__all__) - set(vars(memotable)))
+        print(memotable.torch.__name__, type(memotable.__loader__), type(memotable.__spec__.loader))
+        print(memotable.errors.MemoTableError is importlib.reload(memotable).MemoTableError)
     """
     write("s.py", code)
-    assert as_python("s.py").stdout == "False\nset() mine\n"
+    assert "True set()" in as_python("s.py").stdout
+
+
+def test_an_import_of_memotable_that_fails_can_be_tried_again(python, write):
+    code = """
+        import sys
+        sys.modules["numpy"] = None
+        try:
+            import memotable
+        except ImportError:
+            del sys.modules["numpy"]
+            import memotable
+            print(memotable.errors.FreedError is memotable.FreedError)
+    """
+    write("s.py", code)
+    assert python("-m", "memotable", "run", "s.py").stdout == "True\n"
+
+
+def test_numpy_alone_brings_in_no_module_of_ours(as_python, write):
+    """The hook needs `queue`, and would run the program's file of that name."""
+    write("queue.py", "raise SystemExit('this is another script')")
+    write("s.py", "import sys, numpy\nprint('memotable.api' in sys.modules)")
+    assert as_python("s.py").stdout == "False\n"
 
 
 def test_the_limit_holds_after_an_import_that_fails_around_numpys(python, write):
@@ -131,14 +154,15 @@ def test_a_program_whose_files_hide_a_module_that_the_hook_needs_runs_and_is_tol
 
 
 def test_a_program_that_bypasses_our_finder_is_told(python, write):
+    write("torch.py", "")
     code = """
         import importlib.machinery, sys
         sys.meta_path.insert(0, importlib.machinery.PathFinder)
-        import numpy
+        import torch
     """
     write("s.py", code)
     result = python("-m", "memotable", "run", "s.py")
-    assert "left the main process alone: the program has put an import hook" in result.stderr
+    assert "left the main process alone: memotable's import hook did not see" in result.stderr
 
 
 def test_a_modules_traceback_has_no_frame_of_ours(as_python, write):

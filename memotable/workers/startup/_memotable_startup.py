@@ -20,15 +20,14 @@ WATCHED = frozenset(["cupy", "torch", "jax", "numba.cuda", "memotable"])
 class _Finder:
     """Lets the other finders do the work, and learns when a watched import has ended."""
 
-    def __init__(self, names: "frozenset[str]", join: "Callable[[], None]") -> None:
-        self.names = names
+    def __init__(self, join: "Callable[[], None]") -> None:
         self.join = join
         self.waiting = True  # To leave sys.meta_path would upset other threads' loops over it.
         self.importing: list[str] = []
         self.imported = False  # One of the imports has succeeded.
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        watched = self.waiting and (name in self.names or name.startswith("memotable."))
+        watched = self.waiting and (name in WATCHED or name.startswith("memotable."))
         finders: list[Any] = sys.meta_path[:] if watched else []
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
             spec: ModuleSpec | None = getattr(finder, "find_spec", _nothing)(name, path, target)
@@ -65,17 +64,17 @@ class _Loader:
                 finder.join()
 
 
-def after_import(names: "frozenset[str]", join: "Callable[[], None]") -> None:
-    """Call `join` once one of these modules, or a new one of memotable, has been imported."""
-    if sys.modules.keys() & names:
+def after_import(join: "Callable[[], None]") -> None:
+    """Call `join` once a GPU library or memotable has been imported."""
+    if sys.modules.keys() & WATCHED:
         join()
     else:
-        sys.meta_path.insert(0, _Finder(names, join))
+        sys.meta_path.insert(0, _Finder(join))
 
 
 def watch_imports() -> None:
     run = os.environ["MEMOTABLE_RUN"]
-    after_import(WATCHED, lambda: _join(run))
+    after_import(lambda: _join(run))
 
 
 def _join(run: str) -> None:
