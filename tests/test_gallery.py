@@ -22,7 +22,7 @@ TOY = """
 import sys, threading
 from benchmarks.gallery.programs.job import run
 
-hooked = "memotable" in sys.modules
+hooked = "memotable.cli" in sys.modules
 run(lambda job: {{"x": {}}})
 """
 
