@@ -130,12 +130,14 @@ def test_numpy_alone_brings_in_no_module_of_ours(as_python, write):
     assert as_python("s.py").stdout == "False\n"
 
 
-def test_the_limit_holds_after_an_import_that_fails_around_numpys(python, write):
-    write("cupy.py", "import numpy; raise ImportError")
+@pytest.mark.parametrize("inner", ["numpy", "memotable"])
+def test_the_limit_holds_after_an_import_that_fails_around_another(python, write, inner):
+    write("cupy.py", f"import {inner}; raise ImportError")
     code = """
-        import contextlib, memotable
+        import contextlib
         with contextlib.suppress(ImportError):
             import cupy
+        import memotable
         print(vars(memotable)["default_table"]().limit)
     """
     write("s.py", code)
