@@ -362,5 +362,7 @@ def test_a_command_whose_reader_has_gone_ends_quietly(python, command, unbuffere
         from memotable.cli import main
         sys.exit(main())
     """
-    result = python("-c", textwrap.dedent(code), *command.split(), PYTHONUNBUFFERED=unbuffered)
+    # With the libraries hidden, the demo could not start on a GPU.
+    variables = {"MEMOTABLE_BACKEND": "emulated", "PYTHONUNBUFFERED": unbuffered}
+    result = python("-c", textwrap.dedent(code), *command.split(), **variables)
     assert (result.returncode, result.stderr) == (1, "")
