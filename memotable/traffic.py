@@ -56,6 +56,7 @@ class Reason(enum.Enum):
         "many small arrays, which get entries only as fast as the earlier ones pay",
         "Keep them in one array, and upload slices of it.",
     )
+    TRIAL = "a few copies are timed without their entry, to see that it pays", None
     NO_GAIN = "the library's own copy was as quick", "Keep the data on the device."
     NEW_SHAPE = "JAX would compile a program for each new shape", "Pad the arrays to a few shapes."
     OVERLAPPED = "the device was busy, and the library's own copy overlaps its work", None

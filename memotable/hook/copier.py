@@ -5,7 +5,7 @@ goes wrong on the first two ways leads to the third, so the only errors are the 
 """
 
 import weakref
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from memotable import events
@@ -70,7 +70,8 @@ class Copier:
         self._policies: dict[tuple[Line, int], Policy] = {}  # The int is the size's logarithm.
         self._accounts: dict[int, Account] = {}  # By their owner's id.
         self._sizes: dict[int, Call] = {}  # The last upload of each size, if its line rests.
-        self._mirrors: dict[int, Sized] = {}  # Those of the last cached upload of each size.
+        # By size, the seconds that cached uploads have earned for finding the lines of others.
+        self._earned: dict[int, float] = {}
         self._mapped: dict[int, weakref.ref[object]] = {}  # Owners that no watch can cover, by id.
         self._is_set_up = False
         self.libraries: list[Library] = []
@@ -111,10 +112,20 @@ class Copier:
     def _note_rest(self, call: Call, before: Call | None) -> None:
         """Each rest of a size is followed by a new streak, in which other lines are noticed."""
         nbytes = call.nbytes
-        if call.policy.resting > 0 and nbytes < costs.SURE_WIN and not self._mirrors.get(nbytes):
+        if call.policy.resting <= 0 or nbytes >= costs.SURE_WIN:
+            return
+        if (earned := self._earned.get(nbytes, 0.0)) > 0:
+            self._earned[nbytes] = earned - costs.FINDING
+        else:
             call.streak = before.streak % _STREAK + 1 if before else 1
             _make_room(self._sizes)
             self._sizes[nbytes] = call
+
+    def _put_off_rest(self, nbytes: int) -> None:
+        """A resting size would hide its hits, so each cached upload puts that off by its worth."""
+        _make_room(self._earned)
+        earned = self._earned.get(nbytes, 0.0) + nbytes / costs.STOCK_RATE
+        self._earned[nbytes] = min(earned, costs.MOST_AT_STAKE)
 
     # The three ways in
 
@@ -136,7 +147,7 @@ class Copier:
             if upload.cached:
                 call.reason = self._weigh(call.policy, upload, source, seconds - upload.waited)
             else:
-                self._note_uncached(call, True, seconds)
+                self._note_uncached(call, True, seconds, upload.waited)
             call.line.add(upload.nbytes, seconds, upload.nbytes - sent, call.reason)
             if upload.context is not None and library.cap(upload.context) is not None:
                 upload.store.enforce_caps()  # The library's own pool may just have grown.
@@ -208,9 +219,10 @@ class Copier:
         else:
             try:
                 if (copy := plan(call, self._open_store(library))) is not None:
-                    start, result = copies.clock(), ours(copy)
+                    result = ours(copy)
                     policy.note_taken(copy.context)
-                    learn(call, copy, copies.clock() - start)
+                    # Deciding counts as our time, since a line that rests is spared it.
+                    learn(call, copy, copies.clock() - began)
                     return result
             except DeclinedError as error:
                 self._note_declined(call, error.reason)
@@ -273,11 +285,12 @@ class Copier:
         call.raced = True
         return call.policy.race.ours_is_next()
 
-    def _note_uncached(self, call: Call, ours: bool, seconds: float) -> None:
+    def _note_uncached(self, call: Call, ours: bool, seconds: float, waited: float = 0.0) -> None:
+        """A race counts waits, as the library's times do. The pace does not, nor do hits."""
         if call.raced:
             call.policy.race.note(ours, seconds / call.nbytes)
         if ours or call.timed:
-            call.policy.note_uncached(call.nbytes, seconds)
+            call.policy.note_uncached(call.nbytes, seconds - waited)
 
     # The table
 
@@ -287,7 +300,7 @@ class Copier:
         if (mapped or _hits_hash(store)) and not costs.hashing_pays(nbytes):
             return Reason.MAPPED if mapped else Reason.HASHING
         if (record := store.owners.get(id(owner))) is not None and record() is owner:
-            return None
+            return Reason.TRIAL if call.policy.takes_trial() else None
         if not self._can_invest(call.policy):
             return Reason.NEVER_PAYS
         if call.policy.stake > costs.MOST_AT_STAKE and nbytes < costs.SURE_WIN:
@@ -329,17 +342,18 @@ class Copier:
             account = self._open(policy, store, owner)
         elif sent:
             account.note_protected(store.protected_bytes(owner))
-        _make_room(self._mirrors)
-        self._mirrors[source.nbytes] = account.mirrors
+        self._put_off_rest(source.nbytes)
         uncached = policy.uncached_seconds(source.nbytes)
         is_first = sent > 0 and cached and not changed
         if is_first and (2 * sent > upload.nbytes or seconds > uncached):
             self._invest(account, seconds - uncached * sent / upload.nbytes, uncached)
             return Reason.FIRST
         if not sent:
-            seconds = account.weigh_hit(seconds, uncached)
+            seconds = account.weigh_hit(seconds, uncached, source.nbytes)
+        policy.note_cached(source.nbytes, seconds, account.faults_for(changed))
         if not account.earn(seconds, uncached, changed, source.nbytes):
             store.forget(owner)
+            self._earned.pop(source.nbytes, None)
         elif account.gain > 0:
             self._admission.confirm(source.bounds)
         if is_first or not sent:

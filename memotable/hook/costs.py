@@ -21,6 +21,7 @@ RISKED = 0.02  # Bets that never pay may cost this share of the copies' time.
 # may end first. So one line may have only this much invested in them.
 MOST_AT_STAKE = 0.05
 TEARDOWN = 150e-6  # Ending a mirror's watch and freeing it take this long.
+FINDING = 25e-6  # Finding the line that has made a call takes this long.
 _WRITE_FAULT = 1.5e-6  # The first write to a watched page takes this much longer.
 _LOOKUP = 25e-6  # A cached call takes this much more Python than an uncached one.
 _LATENCY = 80e-6  # Any upload takes this long.

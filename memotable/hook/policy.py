@@ -77,7 +77,7 @@ class Account:
         self.gain = 0.0  # Later calls took this much less, lately.
         self.rewrite = 0.0  # Page faults would add this to a rewrite of all that they hold.
         self._faults = 0.0  # The calls since the last unchanged one have been charged these.
-        self._hit: float = _DEAREST_HIT  # The quickest hit so far, in uncached copies.
+        self._hit = math.inf  # The fewest seconds that a byte of a hit has taken.
 
     def invest(self, extra: float, uncached: float) -> None:
         extra = min(max(extra, 0.0), _DEAREST_FILL * uncached)
@@ -88,10 +88,14 @@ class Account:
         """The most counts, since the call that finds a rewrite may also end the watch."""
         self.rewrite = max(self.rewrite, costs.write_faults(nbytes))
 
-    def weigh_hit(self, seconds: float, uncached: float) -> float:
+    def faults_for(self, changed: int) -> float:
+        """The seconds that these mirrors have added to the program's writes to so many bytes."""
+        return min(costs.write_faults(changed), self.rewrite)
+
+    def weigh_hit(self, seconds: float, uncached: float, nbytes: int) -> float:
         """The seconds to count for a hit. As in a race the quickest counts, since all are alike."""
-        self._hit = min(self._hit, seconds / uncached)
-        return self._hit * uncached
+        self._hit = min(self._hit, seconds / nbytes)
+        return min(self._hit * nbytes, _DEAREST_HIT * uncached)
 
     def earn(self, seconds: float, uncached: float, changed: int, nbytes: int) -> bool:
         """Note a call that the filled mirror has served. Return whether it is worth keeping.
@@ -99,7 +103,7 @@ class Account:
         Of the call's `nbytes` on the host, `changed` had been written. Their page faults can take
         far longer than any copy, so they count in full, and hits may save up for one rewrite.
         """
-        policy, faults = self.policy, min(costs.write_faults(changed), self.rewrite)
+        policy, faults = self.policy, self.faults_for(changed)
         policy.returned += self.downloaded
         self.downloaded = False
         self._faults = self._faults + faults if changed else 0.0
@@ -122,6 +126,8 @@ class Policy:
         "_pace",
         "_rest",
         "_sources",
+        "_timings",
+        "_untried",
         "context",
         "debt",
         "race",
@@ -135,6 +141,8 @@ class Policy:
     def __init__(self) -> None:
         self._accounts: deque[Account] = deque()  # They are charged once their mirrors have gone.
         self._pace = math.inf  # The fewest seconds that an uncached byte has taken.
+        self._timings = 0  # It is the least of this many.
+        self._untried = 0.0  # Since the last trial, cached calls have cost this many usual copies.
         self._rest = 0  # The length of the next rest.
         self._sources: deque[int] = deque(maxlen=_SOURCES)  # Where its last uploads began.
         self.refills = 0  # This many in a row began at one of those.
@@ -161,6 +169,23 @@ class Policy:
 
     def note_uncached(self, nbytes: int, seconds: float) -> None:
         self._pace = min(self._pace, seconds / nbytes)
+        self._timings += 1
+
+    def note_cached(self, nbytes: int, seconds: float, faults: float) -> None:
+        """Cached calls are judged by the pace, so while that is in doubt they pay for trials.
+
+        A line that caches from its second call has timed only its first, which was cold and may
+        have started CUDA. Beside that one, any entry would seem to pay.
+        """
+        if 0 < self._timings < 2 * _HEATS:
+            usual = nbytes / costs.STOCK_RATE
+            self._untried += min(seconds / usual, _DEAREST_CALL) + faults / usual
+
+    def takes_trial(self) -> bool:
+        """Whether this upload is to be timed without its entry. Credit so far is in doubt too."""
+        if is_due := self._untried * costs.RISKED >= 1:
+            self._untried, self.debt = 0.0, max(self.debt, 0.0)
+        return is_due
 
     def repay(self, nbytes: int) -> None:
         share = costs.RISKED * self.uncached_seconds(nbytes)

@@ -168,10 +168,10 @@ def test_a_size_rests_when_all_its_lines_do(hooked, monkeypatch):
 
 @pytest.mark.watch
 @pytest.mark.parametrize("start", [0, 100])
-@pytest.mark.parametrize("refills", [2, 4, 8])
-def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch, refills, start):
+@pytest.mark.parametrize(("refills", "size"), [(2, MiB), (4, MiB), (8, 2 * MiB)])
+def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch, refills, size, start):
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    rewritten, steady, hits = random(MiB), random(MiB), []
+    rewritten, steady, hits = random(size), random(size), []
     for step in range(600):
         for _ in range(refills):
             rewritten += 1
@@ -180,6 +180,34 @@ def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch, ref
             cupy.asarray(steady)
         hits.append(hooked.stats().hits)
     assert hits[-1] - hits[-151] == 150
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize("hits_every", [50, 600])
+def test_an_entry_that_is_seldom_hit_lets_its_size_rest(hooked, monkeypatch, hits_every):
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    rewritten, steady = random(MiB), random(MiB)
+    for _ in range(3):
+        cupy.asarray(steady)
+    monkeypatch.setattr(traffic, "line", find := Mock(wraps=traffic.line))
+    for step in range(600):
+        rewritten += 1
+        cupy.asarray(rewritten if step % hits_every else steady)
+    assert (len(hooked), find.call_count < 100) == (1, True)
+
+
+@pytest.mark.watch
+def test_a_run_of_hits_keeps_its_size_awake_through_a_run_of_refills(hooked, monkeypatch):
+    """Training batches are new each time, and those for validation are kept."""
+    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    rewritten, steady = random(MiB), random(MiB)
+    for _ in range(5):
+        for _ in range(30):
+            cupy.asarray(steady)
+        for _ in range(100):
+            rewritten += 1
+            cupy.asarray(rewritten)
+    assert hooked.stats().hits == 148
 
 
 def test_a_profile_finds_every_line_even_if_its_size_was_resting(hooked, monkeypatch):

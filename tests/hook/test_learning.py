@@ -1,69 +1,20 @@
 """What the hook learns from each line's timings. The clock moves only as the tests say."""
 
+import inspect
 import mmap
 import threading
 
 import numpy as np
 import pytest
 from support import MiB, random
+from toy_library import COPY, Library
 
 import memotable
 from memotable.api import store_of
 from memotable.cache import giving_way
 from memotable.hook import costs
-from memotable.hook.adapter import Adapter
-from memotable.hook.copier import Copier
-from memotable.hook.copies import DeclinedError, Source
-from memotable.host.layout import Layout
-from memotable.host.memory import address
+from memotable.hook.copies import DeclinedError
 from memotable.traffic import Reason, traffic
-
-COPY = MiB / 5e9  # The seconds that 1 MiB takes on the emulated bus.
-
-
-class Library(Adapter):
-    """An array library with one upload and one download, whose own copies take `stock` seconds."""
-
-    name = "toy"
-
-    def __init__(self, table, clock):
-        super().__init__(None, Copier(lambda: table))
-        self.table, self.clock = table, clock
-        self.stock, self.mirroring, self.refusal = COPY, 3 * COPY, None
-        self.latency = 0  # Each of our uploads takes this long besides, whether or not it hits.
-        self.asked = self.stock_calls = 0
-
-    def _stock(self, a):
-        self.stock_calls += 1
-        self.clock.now += self.stock
-        return a.copy()
-
-    def upload(self, a, dtype=None):
-        def ours(upload):
-            def work(context):
-                upload.send(context, a, Layout.of(a, dtype), address(result), context.stream)
-                upload.wait(context, context.stream)
-
-            self.asked += 1
-            if self.refusal is not None:
-                raise self.refusal
-            result, entries = np.empty_like(a, dtype), len(self.table)
-            upload.visit(0, work)
-            self.clock.now += self.latency + self.mirroring * (len(self.table) > entries)
-            return result
-
-        return self.copier.upload(self, Source.of(a), ours, lambda: self._stock(a))
-
-    def download(self, d, new=True):
-        def ours(download):
-            def work(context):
-                download.fetch(context, result, Layout.of(d), address(d), context.stream, new)
-
-            result = np.empty_like(d)
-            download.visit(0, work)
-            return result
-
-        return self.copier.download(self, d.nbytes, ours, lambda: self._stock(d))
 
 
 @pytest.fixture
@@ -172,7 +123,9 @@ def test_a_rewrite_that_several_batches_find_is_charged_once(library, rewriting,
 @pytest.mark.parametrize("batches", [1, 4])
 def test_a_buffer_that_is_seldom_rewritten_keeps_its_entry(library, rewriting, batches):
     assert rewriting(random(batches * MiB), 6, 40, batches) < 0.45
-    assert library.table.stats().bytes_uploaded == 7 * batches * MiB  # One pass had no entry.
+    stats = library.table.stats()
+    assert stats.refreshes == 5 * batches
+    assert stats.bytes_uploaded == (7 * batches + 2) * MiB  # One pass and two trials had no entry.
 
 
 @pytest.mark.watch
@@ -243,7 +196,8 @@ def test_mirrors_that_have_yet_to_pay_are_no_debt(library):
         library.upload(batch)
     [row] = traffic.rows()
     assert (row["calls"], row["hits"], row["bytes_spared"]) == (180, 60, 60 * MiB)
-    assert (row["line"].rpartition(":")[0], row["reason"]) == (__file__, Reason.FIRST.value[0])
+    assert row["line"].rpartition(":")[0] == inspect.getfile(Library)
+    assert row["reason"] == Reason.FIRST.value[0]
 
 
 @pytest.mark.watch
@@ -281,7 +235,7 @@ def test_small_arrays_are_not_held_to_the_pace_of_large_ones(library):
     weights = [random(32 * MiB), *(random(MiB, seed=i) for i in range(4))]
     for weight in weights * 12:
         library.upload(weight)
-    assert (len(library.table), library.table.stats().hits) == (5, 50)
+    assert (len(library.table), library.table.stats().hits) == (5, 48)  # Two were trials.
 
 
 @pytest.mark.watch
