@@ -6,7 +6,7 @@ goes wrong on the first two ways leads to the third, so the only errors are the 
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from memotable import events
 from memotable.api import MemoTable, store_of
@@ -20,6 +20,7 @@ from memotable.hook import copies, costs
 from memotable.hook.admission import AdmissionFilter
 from memotable.hook.copies import Copy, DeclinedError, Download, Source, Upload
 from memotable.hook.policy import Account, Policy
+from memotable.hook.rests import Rest, Rests
 from memotable.host.mappings import backing
 from memotable.interrupts import ignoring, reraise_interrupt
 from memotable.traffic import Direction, Line, Reason, traffic
@@ -28,7 +29,6 @@ T = TypeVar("T")
 C = TypeVar("C", bound=Copy)
 
 _MOST_HINTS = 4096
-_STREAK = 4  # After this many uploads of one size from resting lines, the size itself rests.
 
 
 class Library(Protocol):
@@ -42,7 +42,7 @@ class Library(Protocol):
 class Call:
     """The state of one call, from the decision to the record."""
 
-    __slots__ = ("line", "nbytes", "policy", "raced", "reason", "seconds", "streak", "timed")
+    __slots__ = ("line", "nbytes", "policy", "raced", "reason", "timed")
 
     def __init__(self, line: Line, policy: Policy, nbytes: int) -> None:
         self.line = line
@@ -51,13 +51,6 @@ class Call:
         self.raced = False  # The policy's race has chosen who makes the copy.
         self.reason: Reason | None = None
         self.timed = False  # The library's own copy has ended when it returns, so its time counts.
-        self.seconds = 0.0  # The library has made the copy, in this time.
-        self.streak = 0  # It ends a run of this many uploads of its size from resting lines.
-
-    def repeat(self) -> None:
-        """Record a copy like this one, which its library makes unexamined and untimed."""
-        self.policy.resting -= 1
-        self.line.add(self.nbytes, self.seconds, 0, self.reason)
 
 
 class Copier:
@@ -69,9 +62,9 @@ class Copier:
         self._admission: AdmissionFilter
         self._policies: dict[tuple[Line, int], Policy] = {}  # The int is the size's logarithm.
         self._accounts: dict[int, Account] = {}  # By their owner's id.
-        self._sizes: dict[int, Call] = {}  # The last upload of each size, if its line rests.
-        # By size, the seconds that cached uploads have earned for finding the lines of others.
-        self._earned: dict[int, float] = {}
+        self._rests = {"upload": Rests(), "download": Rests()}
+        # Adapters that can ask this of an upload before they examine it spare themselves that too.
+        self.at_rest = self._rests["upload"].find
         self._mapped: dict[int, weakref.ref[object]] = {}  # Owners that no watch can cover, by id.
         self._is_set_up = False
         self.libraries: list[Library] = []
@@ -90,7 +83,8 @@ class Copier:
 
     def stop(self) -> None:
         self.active = False
-        self._sizes.clear()
+        for rests in self._rests.values():
+            rests.clear()
         if (store := self.store) is not None:
             store.caps = [cap for cap in store.caps if cap != self._cap]
             store.gives_way = False
@@ -98,34 +92,6 @@ class Copier:
     def _cap(self, context: Context) -> int | None:
         caps = [library.cap(context) for library in self.libraries]
         return min([cap for cap in caps if cap is not None], default=None)
-
-    def at_rest(self, nbytes: int) -> Call | None:
-        """The call that an upload of this size is taken to `repeat`, if the size is resting.
-
-        Even finding a call's line would add a fifth to a copy of 1 MiB, so adapters ask this first.
-        """
-        last = self._sizes.get(nbytes)
-        if last is None or last.streak < _STREAK or last.policy.resting <= 0 or traffic.profiling:
-            return None
-        return last
-
-    def _note_rest(self, call: Call, before: Call | None) -> None:
-        """Each rest of a size is followed by a new streak, in which other lines are noticed."""
-        nbytes = call.nbytes
-        if call.policy.resting <= 0 or nbytes >= costs.SURE_WIN:
-            return
-        if (earned := self._earned.get(nbytes, 0.0)) > 0:
-            self._earned[nbytes] = earned - costs.FINDING
-        else:
-            call.streak = before.streak % _STREAK + 1 if before else 1
-            _make_room(self._sizes)
-            self._sizes[nbytes] = call
-
-    def _put_off_rest(self, nbytes: int) -> None:
-        """A resting size would hide its hits, so each cached upload puts that off by its worth."""
-        _make_room(self._earned)
-        earned = self._earned.get(nbytes, 0.0) + nbytes / costs.STOCK_RATE
-        self._earned[nbytes] = min(earned, costs.MOST_AT_STAKE)
 
     # The three ways in
 
@@ -208,11 +174,15 @@ class Copier:
     ) -> T:
         if nbytes < costs.SMALLEST or not self.active:
             return self.leave(library, direction, nbytes, stock, Reason.SMALL)
+        rests = self._rests[direction]
+        if (rest := rests.find(nbytes)) is not None:
+            rest.repeat(nbytes)
+            return stock()
+        rests.end(nbytes)
         began, line = copies.clock(), traffic.line(library.name, direction)
         key = line, nbytes.bit_length()
         policy = self._policies.get(key) or self._policies.setdefault(key, Policy())
         call = Call(line, policy, nbytes)
-        before = self._sizes.pop(nbytes, None) if direction == "upload" else None
         if policy.resting > 0:
             policy.resting -= 1
             call.reason = policy.reason
@@ -222,7 +192,9 @@ class Copier:
                     result = ours(copy)
                     policy.note_taken(copy.context)
                     # Deciding counts as our time, since a line that rests is spared it.
-                    learn(call, copy, copies.clock() - began)
+                    seconds = copies.clock() - began
+                    learn(call, copy, seconds)
+                    rests.note_ours(nbytes, seconds - copy.waited)
                     return result
             except DeclinedError as error:
                 self._note_declined(call, error.reason)
@@ -231,13 +203,12 @@ class Copier:
                 self._note_declined(call, self._recover(library, error))
         start, result = copies.clock(), stock()
         end = copies.clock()
-        call.seconds = end - start
         self._note_uncached(call, False, end - start)
         if call.raced and call.reason and nbytes < costs.SURE_WIN:
             policy.note_examined_in_vain(start - began, nbytes, call.reason)
         line.add(nbytes, end - began, 0, call.reason)
-        if direction == "upload":
-            self._note_rest(call, before)
+        if policy.resting > 0:
+            rests.note_resting(nbytes, Rest(line, policy, end - start, call.reason))
         return result
 
     def _open_store(self, library: Library) -> Store:
@@ -309,7 +280,8 @@ class Copier:
             return Reason.NEW
         # Asking the kernel takes time, so it waits until an owner has been admitted.
         if not mapped and (kind := backing(bounds)) is not None and not kind.anonymous:
-            _make_room(self._mapped)
+            if len(self._mapped) >= _MOST_HINTS:
+                self._mapped.clear()
             self._mapped[id(owner)] = weakref.ref(owner)
             return None if costs.hashing_pays(nbytes) else Reason.MAPPED
         return None
@@ -342,28 +314,20 @@ class Copier:
             account = self._open(policy, store, owner)
         elif sent:
             account.note_protected(store.protected_bytes(owner))
-        self._put_off_rest(source.nbytes)
         uncached = policy.uncached_seconds(source.nbytes)
         is_first = sent > 0 and cached and not changed
         if is_first and (2 * sent > upload.nbytes or seconds > uncached):
             self._invest(account, seconds - uncached * sent / upload.nbytes, uncached)
             return Reason.FIRST
-        if not sent:
-            seconds = account.weigh_hit(seconds, uncached, source.nbytes)
+        seconds = account.weigh(seconds, uncached, source.nbytes, sent)
         policy.note_cached(source.nbytes, seconds, account.faults_for(changed))
         if not account.earn(seconds, uncached, changed, source.nbytes):
             store.forget(owner)
-            self._earned.pop(source.nbytes, None)
         elif account.gain > 0:
             self._admission.confirm(source.bounds)
         if is_first or not sent:
             return Reason.FIRST if sent else None
         return Reason.CHANGED if changed else Reason.NO_ROOM
-
-
-def _make_room(hints: dict[int, Any]) -> None:
-    if len(hints) >= _MOST_HINTS:
-        hints.clear()
 
 
 def _hits_hash(store: Store) -> bool:

@@ -68,8 +68,8 @@ class CupyAdapter(Adapter):
             host = obj if kind in _ARRAYS else _exposed(obj)
             if host is None or not is_noticed(host.nbytes):
                 return stock(*args, **options)
-            if (last := copier.at_rest(host.nbytes)) is not None:
-                last.repeat()
+            if (rest := copier.at_rest(host.nbytes)) is not None:
+                rest.repeat(host.nbytes)
                 return stock(*args, **options)
             self._guard.renew()
             return copier.upload(

@@ -14,7 +14,7 @@ from memotable.device.context import Context
 from memotable.hook import costs
 from memotable.traffic import Reason
 
-_LONGEST_REST = 256  # In calls.
+LONGEST_REST = 256  # In calls.
 _REFILLS = 4  # After this many uploads in a row from refilled buffers, the line rests.
 _HEATS = 3  # A race times each side this many times.
 _FIRST_TERM, _LONGEST_TERM = 64, 4096  # The winner then makes this many copies.
@@ -58,7 +58,7 @@ class Account:
 
     __slots__ = (
         "_faults",
-        "_hit",
+        "_paces",
         "downloaded",
         "gain",
         "invested",
@@ -77,7 +77,8 @@ class Account:
         self.gain = 0.0  # Later calls took this much less, lately.
         self.rewrite = 0.0  # Page faults would add this to a rewrite of all that they hold.
         self._faults = 0.0  # The calls since the last unchanged one have been charged these.
-        self._hit = math.inf  # The fewest seconds that a byte of a hit has taken.
+        # The fewest seconds that a byte has taken, by the logarithms of the bytes asked and sent.
+        self._paces: dict[tuple[int, int], float] = {}
 
     def invest(self, extra: float, uncached: float) -> None:
         extra = min(max(extra, 0.0), _DEAREST_FILL * uncached)
@@ -92,10 +93,15 @@ class Account:
         """The seconds that these mirrors have added to the program's writes to so many bytes."""
         return min(costs.write_faults(changed), self.rewrite)
 
-    def weigh_hit(self, seconds: float, uncached: float, nbytes: int) -> float:
-        """The seconds to count for a hit. As in a race the quickest counts, since all are alike."""
-        self._hit = min(self._hit, seconds / nbytes)
-        return min(self._hit * nbytes, _DEAREST_HIT * uncached)
+    def weigh(self, seconds: float, uncached: float, nbytes: int, sent: int) -> float:
+        """The seconds to count for a call. As in a race, the quickest of those alike counts.
+
+        A refresh can really take as long as a fill, but only a second one shows that it does.
+        """
+        kind = nbytes.bit_length(), sent.bit_length()
+        refresh = _DEAREST_FILL if kind in self._paces else _DEAREST_CALL
+        self._paces[kind] = pace = min(self._paces.get(kind, math.inf), seconds / nbytes)
+        return min(pace * nbytes, (refresh if sent else _DEAREST_HIT) * uncached)
 
     def earn(self, seconds: float, uncached: float, changed: int, nbytes: int) -> bool:
         """Note a call that the filled mirror has served. Return whether it is worth keeping.
@@ -107,7 +113,7 @@ class Account:
         policy.returned += self.downloaded
         self.downloaded = False
         self._faults = self._faults + faults if changed else 0.0
-        saved = uncached - min(seconds, _DEAREST_CALL * uncached) - faults
+        saved = uncached - seconds - faults
         self.gain = min(self.gain + saved, _PATIENCE * uncached + self.rewrite)
         policy.debt = max(policy.debt - saved, -_MOST_CREDIT * uncached - self.rewrite)
         policy.stake = max(policy.stake - saved, 0.0)
@@ -196,7 +202,7 @@ class Policy:
     def note_declined(self, nbytes: int, reason: Reason) -> None:
         """Declining takes time, so a line that we keep declining is examined ever less often."""
         self.reason, self.resting = reason, self._rest
-        self._rest = min(4 * self._rest or 1, _LONGEST_REST)
+        self._rest = min(4 * self._rest or 1, LONGEST_REST)
         self.repay(self.resting * nbytes)
 
     def note_examined_in_vain(self, seconds: float, nbytes: int, reason: Reason) -> None:

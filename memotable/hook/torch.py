@@ -89,9 +89,9 @@ class TorchAdapter(Adapter):
                 or (tensor.nbytes < costs.SMALLEST and not traffic.profiling)
             ):
                 return stock(tensor, *args, **options)
-            if moves and (last := at_rest(tensor.nbytes)) is not None and tensor.is_cpu:
+            if moves and (rest := at_rest(tensor.nbytes)) is not None and tensor.is_cpu:
                 if (result := stock(tensor, *args, **options)) is not tensor:
-                    last.repeat()
+                    rest.repeat(tensor.nbytes)
                 return result
             return _choose(ours, partial(stock, tensor, *args, **options), tensor, args, options)
 

@@ -12,20 +12,10 @@ from toy_library import COPY, Library
 
 import memotable
 from memotable.api import store_of
-from memotable.hook import costs
-from memotable.traffic import traffic
+from memotable.hook import copies, costs
+from memotable.traffic import Line, traffic
 
 pytestmark = pytest.mark.watch
-
-
-class RestingLibrary(Library):
-    """Like CuPy's adapter, it asks first whether the size rests."""
-
-    def upload(self, a):
-        if (last := self.copier.at_rest(a.nbytes)) is not None:
-            last.repeat()
-            return self._stock(a)
-        return super().upload(a)
 
 
 @pytest.fixture
@@ -38,7 +28,7 @@ def library(emulator, clock, slow_link, monkeypatch):
     monkeypatch.setattr(traffic, "line", finding)
     monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
     with memotable.MemoTable(backend=emulator) as table:
-        yield RestingLibrary(table, clock)
+        yield Library(table, clock)
 
 
 def speed(library, arrays):
@@ -104,3 +94,60 @@ def test_epochs_over_many_small_arrays_lose_little(library, monkeypatch, stock):
     arrays = [np.full(MiB // 4, i, "i4") for i in range(150)]
     speed(library, arrays * 4)
     assert speed(library, arrays * 8) > 0.95
+
+
+def test_quick_hits_on_a_whole_array_do_not_speak_for_its_slices(library):
+    library.stock, library.latency = COPY / 2, COPY
+    x = random(16 * MiB)
+    for _ in range(3):
+        library.upload(x)
+    hits = library.table.stats().hits
+    speed(library, np.split(x, 16) * 20)
+    assert (hits, library.table.stats().hits < 160) == (1, True)
+
+
+def test_a_refresh_that_is_always_slow_counts_in_full(library, monkeypatch):
+    def slow(*args):
+        filled = fill(*args)
+        library.clock.now += 6 * COPY * (filled.changed > 0)
+        return filled
+
+    fill = copies.fill
+    monkeypatch.setattr(copies, "fill", slow)
+    library.latency = 0.3 * COPY
+    arrays = rewrites(library, random(MiB), 1200, 12)
+    speed(library, itertools.islice(arrays, 300))
+    assert speed(library, arrays) > 0.95
+
+
+def test_batches_of_many_lengths_rest_together_and_are_counted_in_full(library):
+    library.stock, x = COPY / 2, random(2 * MiB)
+    batches = [x[: x.size // 2 + extra] for extra in range(600)]
+    assert speed(library, (np.add(batch, 1, out=batch) for batch in batches)) > 0.95
+    [row] = traffic.rows()
+    assert row["nbytes"] == sum(batch.nbytes for batch in batches)
+
+
+def test_downloads_that_the_library_wins_come_to_rest(library, monkeypatch):
+    monkeypatch.setattr(costs, "MOST_AT_STAKE", 10 * COPY)
+    library.stock, x = COPY / 2, random(MiB)
+    for _ in range(2000):
+        library.download(x)
+    assert 2000 * library.stock / library.clock.now > 0.94
+
+
+def test_hits_that_save_little_do_not_keep_a_size_awake(library, monkeypatch):
+    def finding(name, direction):
+        find(name, direction)
+        return line
+
+    find, kept, refilled = traffic.line, Line(), Line()
+    monkeypatch.setattr(traffic, "line", finding)
+    library.stock, library.latency = 0.6 * COPY, 0.35 * COPY
+    steady, x = random(MiB), random(MiB, seed=1)
+    for _ in range(300):
+        line = kept
+        library.upload(steady)
+        line = refilled
+        speed(library, rewrites(library, x, 3, 1))
+    assert 1200 * library.stock / library.clock.now > 0.95
