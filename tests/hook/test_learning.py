@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 import pytest
+from clocked_library import COPY, Library
 from support import MiB, random
-from toy_library import COPY, Library
 
 import memotable
 from memotable.api import store_of
