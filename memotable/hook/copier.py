@@ -28,7 +28,7 @@ from memotable.traffic import Direction, Line, Reason, traffic
 T = TypeVar("T")
 C = TypeVar("C", bound=Copy)
 
-_MOST_HINTS = 4096
+_MOST_MAPPED = 4096
 
 
 class Library(Protocol):
@@ -280,7 +280,7 @@ class Copier:
             return Reason.NEW
         # Asking the kernel takes time, so it waits until an owner has been admitted.
         if not mapped and (kind := backing(bounds)) is not None and not kind.anonymous:
-            if len(self._mapped) >= _MOST_HINTS:
+            if len(self._mapped) >= _MOST_MAPPED:
                 self._mapped.clear()
             self._mapped[id(owner)] = weakref.ref(owner)
             return None if costs.hashing_pays(nbytes) else Reason.MAPPED
@@ -320,8 +320,9 @@ class Copier:
             self._invest(account, seconds - uncached * sent / upload.nbytes, uncached)
             return Reason.FIRST
         seconds = account.weigh(seconds, uncached, source.nbytes, sent)
-        policy.note_cached(source.nbytes, seconds, account.faults_for(changed))
-        if not account.earn(seconds, uncached, changed, source.nbytes):
+        faults = account.faults_for(changed)
+        policy.note_cached(source.nbytes, seconds, faults)
+        if not account.earn(seconds, uncached, faults, changed / source.nbytes):
             store.forget(owner)
         elif account.gain > 0:
             self._admission.confirm(source.bounds)

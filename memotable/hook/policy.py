@@ -103,13 +103,13 @@ class Account:
         self._paces[kind] = pace = min(self._paces.get(kind, math.inf), seconds / nbytes)
         return min(pace * nbytes, (refresh if sent else _DEAREST_HIT) * uncached)
 
-    def earn(self, seconds: float, uncached: float, changed: int, nbytes: int) -> bool:
+    def earn(self, seconds: float, uncached: float, faults: float, changed: float) -> bool:
         """Note a call that the filled mirror has served. Return whether it is worth keeping.
 
-        Of the call's `nbytes` on the host, `changed` had been written. Their page faults can take
+        `changed` is the share of its host bytes that had been written. Their `faults` can take
         far longer than any copy, so they count in full, and hits may save up for one rewrite.
         """
-        policy, faults = self.policy, self.faults_for(changed)
+        policy = self.policy
         policy.returned += self.downloaded
         self.downloaded = False
         self._faults = self._faults + faults if changed else 0.0
@@ -120,7 +120,7 @@ class Account:
         if self.gain > -_PATIENCE * uncached - _TOLERATED * self.rewrite:
             return True
         # No call will find the faults in the mirror's other slices, so they are taken to be alike.
-        policy.debt += max(self.rewrite * min(changed / nbytes, 1) - self._faults, 0.0)
+        policy.debt += max(self.rewrite * min(changed, 1) - self._faults, 0.0)
         return False
 
 
