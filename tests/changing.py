@@ -3,8 +3,6 @@
 import numpy as np
 from support import KiB, MiB, host
 
-from memotable.detect import pagemap
-from memotable.detect.clearing import soft_dirty
 from memotable.host.memory import aligned_bytes
 
 # One size for each way of checking: one digest, a watch from the second call, a watch at once.
@@ -43,9 +41,6 @@ def settle(table, a, **options):
     """Upload `a` and hit it once, after which it is watched if it ever will be."""
     assert call(table, a, **options)[0] == "miss"
     assert call(table, a, **options) == HIT
-    if soft_dirty.tracked:  # The bits excuse nothing until a clear and a check have followed.
-        pagemap.clear()
-        table.shared(a, **options)
 
 
 def methods(table):

@@ -1,16 +1,13 @@
 import functools
 import os
-import sys
 
 import numpy as np
 import pytest
-from simulated_bits import simulate_bits
 from support import CudaControls, why_no_cuda
 
 import memotable
 from memotable._native import loader
 from memotable.backends import get_backend
-from memotable.detect.clearing import soft_dirty
 from memotable.detect.registry import registry
 from memotable.device.release import reaper
 from memotable.hook import copies, costs
@@ -47,8 +44,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the copy engine")
     if item.get_closest_marker("watch") and not registry.start():
         pytest.skip("needs the kernel's write watch")
-    if item.get_closest_marker("soft_dirty") and not soft_dirty.start():
-        pytest.skip("needs soft-dirty bits: see `make test-kernels`")
 
 
 @pytest.fixture
@@ -91,17 +86,6 @@ def no_watch(monkeypatch):
     """As in a default Docker container."""
     monkeypatch.setattr(registry, "kernel", None)
     monkeypatch.setattr(registry, "cause", "turned off for this test")
-    monkeypatch.setattr(soft_dirty, "works", False)
-    monkeypatch.setattr(soft_dirty, "cause", "turned off for this test")
-
-
-@pytest.fixture
-def any_bits(monkeypatch):
-    """The kernel's soft-dirty bits if they are on, and otherwise simulated ones."""
-    if not soft_dirty.start():
-        if sys.platform != "linux":
-            pytest.skip("needs Linux")
-        simulate_bits(monkeypatch)
 
 
 @pytest.fixture

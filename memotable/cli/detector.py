@@ -1,13 +1,13 @@
 """Which detector finds changes on this machine, and the one step that would get a faster one."""
 
 import os
+import platform
+import re
 import sys
 from pathlib import Path
 
-from memotable.detect.clearing import NOT_ASKED_FOR, soft_dirty
 from memotable.detect.monitor import why_only_digests
 from memotable.detect.registry import registry
-from memotable.detect.self_test import linux_version, why_unfit
 from memotable.driver.base import Driver
 from memotable.interrupts import ignoring
 
@@ -23,18 +23,19 @@ def describe_detector(validate: str = "auto", driver: Driver | None = None) -> s
         return f"digests alone, because {cause}"
     if registry.start() is not None:
         return "the write watch, which is the fastest"
-    name = "soft-dirty bits and digests" if soft_dirty.start() else "digests alone"
-    return f"{name}; for faster hits, {_next_step()}"
+    return f"digests alone; for faster hits, {_next_step()}"
 
 
 def _next_step() -> str:
     if os.environ.get("MEMOTABLE_WATCH") == "0":
         return "unset MEMOTABLE_WATCH"
-    if sys.platform == "linux" and linux_version() >= (6, 7) and _is_under_seccomp():
+    if sys.platform == "linux" and _linux_version() >= (6, 7) and _is_under_seccomp():
         return "allow userfaultfd in the seccomp profile: see `memotable seccomp --help`"
-    if soft_dirty.cause == NOT_ASKED_FOR and why_unfit() is None:
-        return "set MEMOTABLE_WATCH=soft-dirty, after reading docs/containers.md"
     return "use Linux 6.7 or later, built with userfaultfd, and not gVisor"
+
+
+def _linux_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
 
 def _is_under_seccomp() -> bool:

@@ -17,7 +17,6 @@ from memotable._native.cores import usable_cores
 from memotable.backends.base import Backend
 from memotable.cli import measure
 from memotable.cli.detector import describe_detector
-from memotable.detect.clearing import NOT_ASKED_FOR, soft_dirty
 from memotable.detect.registry import registry
 from memotable.diagnostics.transfers import format_seconds
 from memotable.errors import BackendError, MemoTableError
@@ -126,12 +125,7 @@ def _host() -> Lines:
         yield "write watch", "available: unchanged arrays are recognized without being read"
     else:
         yield "write watch", f"unavailable: {registry.cause}"
-        if soft_dirty.start():
-            yield "soft-dirty bits", "available: only the pieces that were written are read"
-        else:
-            if soft_dirty.cause != NOT_ASKED_FOR:
-                yield "soft-dirty bits", f"unavailable: {soft_dirty.cause}"
-            yield "", "Results are still right: digests find changes, but each hit reads the array."
+        yield "", "Results are still right: digests find changes, but each hit reads the array."
     yield "detector", describe_detector(os.environ.get("MEMOTABLE_VALIDATE") or "auto")
     with contextlib.suppress(OSError):
         if mode := re.search(r"\[(\w+)\]", _HUGE_PAGES.read_text()):

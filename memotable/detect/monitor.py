@@ -5,8 +5,6 @@ A valid range is in one of three states, and a check moves it down this list whe
     unrecorded   Nothing was noted when it was sent. A check reads its digests back from the device.
     digested     It is a piece of the DigestDetector. Under "auto", a check also starts to watch it.
     watched      It is no piece, and the WatchDetector vouches for it.
-
-Where soft-dirty bits stand in for the watch, a range stays digested, and they filter its checks.
 """
 
 import os
@@ -18,10 +16,8 @@ from xxhash import xxh3_128_digest as digest
 
 from memotable.detect.backoff import Backoff
 from memotable.detect.base import DetectorLostError
-from memotable.detect.clearing import soft_dirty
 from memotable.detect.digest import PIECE, DigestDetector, cut_into_batches, is_too_long
 from memotable.detect.registry import PINNED
-from memotable.detect.soft_dirty import SoftDirtyDetector
 from memotable.detect.watch import WatchDetector
 from memotable.driver.base import Driver
 from memotable.host import Span
@@ -76,7 +72,6 @@ class Monitor:
         "_bounds",
         "_digests",
         "_driver",
-        "_filter",
         "_image",
         "_nbytes",
         "_recheck",
@@ -93,7 +88,6 @@ class Monitor:
         self._bounds = bounds  # The owner's addresses, which one watch covers.
         self._digests = DigestDetector(image)
         self._watch: WatchDetector | None = None
-        self._filter: SoftDirtyDetector | None = None  # There is never a watch beside it.
         self._armed: Span | None = None  # The last check has just re-armed this range.
         self._attempts = 0  # The times that a watch was wanted.
         self._backoff: Backoff | None = None
@@ -112,10 +106,7 @@ class Monitor:
 
     @property
     def protected_bytes(self) -> int:
-        """The host memory whose next write will take page faults for this mirror's sake.
-
-        Soft-dirty bits add none, since each clear is weighed against its own faults.
-        """
+        """The host memory whose next write will take page faults for this mirror's sake."""
         return 0 if self._watch is None else self._image.host_bytes(self._nbytes)
 
     def hashes(self, mode: str) -> bool:
@@ -154,14 +145,13 @@ class Monitor:
             return None
         if mode == "trust":
             return _Recheck(span, mode, (), 0, None, span)
-        by_pages = watch is not None or self._filter is not None
-        if mode == "paranoid" or (by_pages and mode != "auto"):
+        if mode == "paranoid" or (watch is not None and mode != "auto"):
             return None
         pieces, nbytes, base = [], 0, self._image.address
         low, high = span  # Outside these bounds, digests cover all of it.
         for start, stop, known in self._digests.pieces.overlapping(span):
             nbytes += stop - start
-            if known is None or nbytes > (SMALL - 1 if by_pages else PIECE):
+            if known is None or nbytes > (PIECE if watch is None else SMALL - 1):
                 return None
             if not self._image.plain or is_too_long(stop - start, span):
                 return None
@@ -181,7 +171,7 @@ class Monitor:
             return [span]
         by_pages = self._watch is not None
         if mode != "trust":
-            if mode == "digest" and (self._watch or self._filter):
+            if mode == "digest" and self._watch is not None:
                 self._stop_watching(f"validate={mode!r}")
             if self._watch is not None:
                 self._check_watched(self.valid.spans(span) if absent else [span])
@@ -222,18 +212,10 @@ class Monitor:
         # The watch is armed first, so it sees whatever is written too late for these digests.
         armed = mode == "auto" and nbytes >= SMALL and self._arm(merge(pieces))
         before = digests.hashed
-        for piece in self._hand_over(span) if armed else self._compare(span, mode):
+        for piece in self._hand_over(span) if armed else digests.changed(span):
             self.invalidate(piece)
         if self._watch is None or nbytes >= SMALL:  # A watch's two ends are not worth counting.
             self.hashed += nbytes if armed else digests.hashed - before
-
-    def _compare(self, span: Span, mode: str) -> list[Span]:
-        if self._filter is not None and mode == "auto":
-            try:
-                return self._filter.changed(span)
-            except DetectorLostError as error:
-                self._lose_watch(error)
-        return self._digests.changed(span)
 
     def _hand_over(self, span: Span) -> list[Span]:
         """As `DigestDetector.changed`. Afterwards only what the watch cannot cover has digests."""
@@ -300,7 +282,7 @@ class Monitor:
             inner = [(a, b) for a, b in (clip(span, covered) for span in spans) if a < b]
             return CopyPlan(image, inner, self._digests.track(ends))
         parts = spans if batch is None else cut_into_batches(spans, batch)
-        pieces = (self._filter or self._digests).track(parts)
+        pieces = self._digests.track(parts)
         # Digests need a staged copy, and the driver is quicker at reading these by itself.
         reads_pinned = fresh and image.plain and self.reason == PINNED and mode != "paranoid"
         if nbytes >= SMALL and (reads_pinned or (can_wait and nbytes < _HASH_AT_ONCE)):
@@ -330,7 +312,7 @@ class Monitor:
 
     def _explain(self, mode: str, nbytes: int) -> None:
         """Note why ranges of this size are about to be tracked without a watch."""
-        if self._cooldown or self._watch or self._filter:
+        if self._cooldown or self._watch:
             return
         if mode == "trust":
             self.reason = _TRUSTED
@@ -348,13 +330,12 @@ class Monitor:
     def _arm(self, spans: list[Span]) -> bool:
         """Have the watch track what it can of `spans`, starting one if that is worth a try."""
         try:
-            if self._watch is None and self._filter is None:
+            if self._watch is None:
                 self._attempts += 1
                 if not _is_acted_on(self._attempts):
                     return False
                 self._start_watching()
-            if self._watch is None:
-                return False
+            assert self._watch is not None
             parts = (clip(span, self._watch.covered) for span in spans)
             self._watch.track([*filter(lambda part: part[0] < part[1], parts)])
         except DetectorLostError as error:
@@ -368,13 +349,7 @@ class Monitor:
         if (cause := why_only_digests(self._driver)) is not None:
             raise DetectorLostError(cause)
         self._recheck = None
-        is_pinned = self._driver.pinned_span
-        if soft_dirty.replace_the_watch():
-            self._filter = SoftDirtyDetector(self._digests, self._image, self._bounds, is_pinned)
-            self._filter.open()
-            self.reason = "filtered by soft-dirty bits"
-            return
-        self._watch = WatchDetector(self._image, self._bounds, is_pinned)
+        self._watch = WatchDetector(self._image, self._bounds, self._driver.pinned_span)
         self._watch.open()
         self.reason = "private memory"
 
@@ -386,13 +361,13 @@ class Monitor:
         """What was watched becomes unrecorded."""
         self._digests.track(self._watched())
         self._attempts, self.reason = 0, reason
-        self._close_detector()
+        self._close_watch()
 
-    def _close_detector(self) -> None:
+    def _close_watch(self) -> None:
         self._recheck = None
-        if (detector := self._watch or self._filter) is not None:
-            detector.close()
-            self._watch = self._filter = None
+        if self._watch is not None:
+            self._watch.close()
+            self._watch = None
 
     def _lose_watch(self, error: DetectorLostError) -> None:
         if self._watched():
@@ -401,15 +376,15 @@ class Monitor:
 
     def release_pages(self) -> None:
         """The owner has died. This takes no lock, and `close` must still follow."""
-        if (detector := self._watch or self._filter) is not None:
-            detector.release_pages()
+        if (watch := self._watch) is not None:
+            watch.release_pages()
 
     def close(self) -> None:
         self.generation += 1
         self.valid.clear()
         self._nbytes = 0
         self._digests.close()
-        self._close_detector()
+        self._close_watch()
 
     # Backing off
 

@@ -31,7 +31,7 @@ _WP_MATCHING, _CHECK_WPASYNC = 1, 2
 _WRITTEN, _PRESENT, _SWAPPED, _HUGE = 2, 8, 16, 64
 _MADV_COLLAPSE = 25
 _LARGEST_SELF_TEST = 32 * MiB
-SCAN = struct.Struct("12Q")  # struct pm_scan_arg
+_SCAN = struct.Struct("12Q")  # struct pm_scan_arg
 _REGIONS = 1024
 
 Runs: TypeAlias = Array  # Each row has the start and the stop of a run of pages.
@@ -44,7 +44,7 @@ def _request(direction: int, kind: int, number: int, size: int) -> int:
 _UFFDIO_API = _request(3, 0xAA, 0x3F, 24)
 _UFFDIO_REGISTER = _request(3, 0xAA, 0x00, 32)
 _UFFDIO_UNREGISTER = _request(2, 0xAA, 0x01, 16)
-PAGEMAP_SCAN = _request(3, ord("f"), 16, SCAN.size)
+_PAGEMAP_SCAN = _request(3, ord("f"), 16, _SCAN.size)
 
 
 class UnavailableError(Exception):
@@ -73,7 +73,7 @@ def _scan_argument(
 ) -> bytearray:
     # CHECK_WPASYNC makes a range that is no longer registered an error, and not "clean".
     fields = flags | _CHECK_WPASYNC, *span, 0, vector, regions, most_pages
-    return bytearray(SCAN.pack(SCAN.size, *fields, kind.inverted, kind.mask, 0, kind.mask))
+    return bytearray(_SCAN.pack(_SCAN.size, *fields, kind.inverted, kind.mask, 0, kind.mask))
 
 
 def _ioctl(descriptor: int, request: int, argument: bytearray) -> int:
@@ -152,7 +152,7 @@ class Userfaultfd:
     def any_written(self, questions: tuple[bytearray, ...]) -> bool:
         """Stops at the first written page, and changes nothing."""
         for question in questions:  # noqa: SIM110
-            if _ioctl(self._pagemap, PAGEMAP_SCAN, question):
+            if _ioctl(self._pagemap, _PAGEMAP_SCAN, question):
                 return True
         return False
 
@@ -191,8 +191,8 @@ class Userfaultfd:
         while start < stop:  # A full vector ends the walk early.
             vector = np.empty((_REGIONS, 3), np.int64)  # Each row is a struct page_region.
             argument = _scan_argument((start, stop), flags, address(vector), _REGIONS, 0, kind)
-            found.append(vector[: _ioctl(self._pagemap, PAGEMAP_SCAN, argument), :2])
-            start = SCAN.unpack(argument)[4]
+            found.append(vector[: _ioctl(self._pagemap, _PAGEMAP_SCAN, argument), :2])
+            start = _SCAN.unpack(argument)[4]
         return found[0] if len(found) == 1 else np.concatenate(found)
 
     def _self_test(self) -> None:

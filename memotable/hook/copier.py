@@ -12,7 +12,6 @@ from memotable import events
 from memotable.api import MemoTable, store_of
 from memotable.cache.counting import count_download, count_uncached
 from memotable.cache.store import Store
-from memotable.detect.clearing import soft_dirty
 from memotable.detect.registry import registry
 from memotable.device.context import Context
 from memotable.errors import MemoTableError
@@ -333,5 +332,5 @@ class Copier:
 
 def _hits_hash(store: Store) -> bool:
     if store.validate == "auto":
-        return registry.start() is None and not soft_dirty.start()
+        return registry.start() is None
     return store.validate == "digest"

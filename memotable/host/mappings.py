@@ -15,14 +15,13 @@ if sys.platform == "linux":
 
 _QUERY = struct.Struct("9Q4I2Q")  # struct procmap_query, Linux 6.11
 _PROCMAP_QUERY = 3 << 30 | _QUERY.size << 16 | ord("f") << 8 | 17
-_WRITABLE, _EXECUTABLE, _SHARED = 2, 4, 8
+_WRITABLE, _SHARED = 2, 8
 
 
 class Backing(NamedTuple):
     anonymous: bool  # private and of no file: only this process's page tables lead to it
     writable: bool
     file: bool  # shared memory counts as one
-    executable: bool = False  # Any part of it is.
 
 
 def backing(span: Span) -> Backing | None:
@@ -41,8 +40,8 @@ def backing(span: Span) -> Backing | None:
             reraise_interrupt(error)
     else:
         return None
-    anonymous, writable, file, executable = zip(*parts, strict=True)
-    return Backing(all(anonymous), all(writable), any(file), any(executable))
+    anonymous, writable, file = zip(*parts, strict=True)
+    return Backing(all(anonymous), all(writable), any(file))
 
 
 def _query(fd: int, start: int, stop: int) -> Iterator[Backing]:
@@ -52,7 +51,7 @@ def _query(fd: int, start: int, stop: int) -> Iterator[Backing]:
         fcntl.ioctl(fd, _PROCMAP_QUERY, query)
         start, flags, _, _, inode = _QUERY.unpack(query)[4:9]
         anonymous = not (inode or flags & _SHARED)
-        yield Backing(anonymous, bool(flags & _WRITABLE), bool(inode), bool(flags & _EXECUTABLE))
+        yield Backing(anonymous, bool(flags & _WRITABLE), bool(inode))
 
 
 def _parse(fd: int, start: int, stop: int) -> Iterator[Backing]:
@@ -60,7 +59,7 @@ def _parse(fd: int, start: int, stop: int) -> Iterator[Backing]:
         bounds, mode, _, _, inode = line.split(maxsplit=5)[:5]
         low, high = (int(bound, 16) for bound in bounds.split(b"-"))
         if low <= start < high:
-            yield Backing(inode == b"0" and b"p" in mode, b"w" in mode, inode != b"0", b"x" in mode)
+            yield Backing(inode == b"0" and b"p" in mode, b"w" in mode, inode != b"0")
             start = high
             if start >= stop:
                 return

@@ -6,34 +6,26 @@ import json
 import pytest
 
 from memotable.cli import detector, main
-from memotable.detect.clearing import NOT_ASKED_FOR, soft_dirty
 
 
 @pytest.mark.parametrize(
-    ("linux", "seccomp", "bits", "variable", "name", "step"),
+    ("linux", "seccomp", "variable", "step"),
     [
-        ((6, 8), 2, "fit", "", "digests alone", "allow userfaultfd"),
-        ((6, 8), 2, "on", "soft-dirty", "soft-dirty bits", "allow userfaultfd"),
-        ((6, 8), 0, "fit", "", "digests alone", "set MEMOTABLE_WATCH=soft-dirty"),
-        ((6, 1), 2, "fit", "", "digests alone", "set MEMOTABLE_WATCH=soft-dirty"),
-        ((6, 1), 2, "on", "soft-dirty", "soft-dirty bits", "use Linux 6.7"),
-        ((5, 10), 2, "unfit", "", "digests alone", "use Linux 6.7"),
-        ((6, 8), 2, "fit", "0", "digests alone", "unset MEMOTABLE_WATCH"),
+        ("6.8.0-1", 2, "", "allow userfaultfd"),
+        ("6.8.0-1", 0, "", "use Linux 6.7"),
+        ("6.1.0-1", 2, "", "use Linux 6.7"),
+        ("6.8.0-1", 2, "0", "unset MEMOTABLE_WATCH"),
     ],
 )
 def test_the_step_is_one_that_would_work_here(
-    no_watch, monkeypatch, tmp_path, linux, seccomp, bits, variable, name, step
+    no_watch, monkeypatch, tmp_path, linux, seccomp, variable, step
 ):
     (status := tmp_path / "status").write_text(f"Name:\tpython\nSeccomp:\t{seccomp}\n")
     monkeypatch.setattr(detector.sys, "platform", "linux")
     monkeypatch.setattr(detector, "_STATUS", status)
-    monkeypatch.setattr(detector, "linux_version", lambda: linux)
-    monkeypatch.setattr(detector, "why_unfit", lambda: "too old" if bits == "unfit" else None)
-    monkeypatch.setattr(soft_dirty, "works", bits == "on")
-    monkeypatch.setattr(soft_dirty, "cause", None if bits == "on" else NOT_ASKED_FOR)
+    monkeypatch.setattr(detector.platform, "release", lambda: linux)
     monkeypatch.setenv("MEMOTABLE_WATCH", variable)
-    said_name, said_step = detector.describe_detector().split("; for faster hits, ")
-    assert (said_name.startswith(name), said_step.startswith(step)) == (True, True)
+    assert detector.describe_detector().startswith(f"digests alone; for faster hits, {step}")
 
 
 @pytest.mark.watch

@@ -5,9 +5,7 @@ import pytest
 from changing import paged
 from support import MiB
 
-from memotable.detect import pagemap
 from memotable.detect.digest import DigestDetector
-from memotable.detect.soft_dirty import SoftDirtyDetector
 from memotable.detect.watch import WatchDetector
 from memotable.host.image import Image
 from memotable.host.layout import Layout
@@ -21,16 +19,9 @@ def watch(image, bounds):
     return detector
 
 
-def soft_dirty(image, bounds):
-    detector = SoftDirtyDetector(DigestDetector(image), image, bounds, lambda address: False)
-    detector.open()
-    return detector
-
-
 DETECTORS = [
     pytest.param(lambda image, bounds: DigestDetector(image), id="digest"),
     pytest.param(watch, id="watch", marks=pytest.mark.watch),
-    pytest.param(soft_dirty, id="soft-dirty"),
 ]
 IMAGES = {
     "bytes": (slice(None), None),
@@ -48,9 +39,6 @@ class Subject:
         self.view, self.image = view, Image.of(view, Layout.of(view, dtype))
         self.detector = make(self.image, extent(memory))
         self.track(self.span)
-        if make is soft_dirty:  # The bits excuse nothing until a clear and a check have followed.
-            pagemap.clear()
-            assert self.detector.changed(self.span) == []
 
     def track(self, *spans):
         pieces = self.detector.track(list(spans))
@@ -67,8 +55,6 @@ class Subject:
 
 @pytest.fixture(params=IMAGES.values(), ids=IMAGES)
 def subjects(request, make):
-    if make is soft_dirty:
-        request.getfixturevalue("any_bits")
     part, dtype = request.param
     memory, made = paged(16 * MiB * (part.step or 1)), []
 

@@ -145,15 +145,6 @@ def test_an_array_that_is_not_watched_is_charged_no_faults(library, rewriting, m
     assert rewriting(np.frombuffer(mmap.mmap(-1, MiB), "i4"), 20, 4, 1) < 0.35
 
 
-@pytest.mark.usefixtures("rewriting", "no_watch", "any_bits")
-def test_a_piece_that_soft_dirty_bits_point_to_is_charged_no_faults(library):
-    x = random(4 * MiB)
-    for i in range(100):
-        x[x.size // 2] += i % 4 == 3
-        assert library.upload(x)[x.size // 2] == x[x.size // 2]
-    assert library.table.stats().hits > 70
-
-
 @pytest.mark.watch
 def test_a_line_that_has_lost_caches_again_when_its_arrays_stay(library):
     x = random(MiB)

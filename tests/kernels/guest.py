@@ -2,7 +2,7 @@
 
 plain       The kernel as it is, with swap and KSM on.
 seccomp     userfaultfd is refused, as in a default Docker container.
-migration   The same, while the tests' pages are moved from one NUMA node to the other and back.
+migration   As plain, while the tests' pages are moved from one NUMA node to the other and back.
 """
 
 import argparse
@@ -17,7 +17,8 @@ import time
 from pathlib import Path
 
 CONFIGURATIONS = "plain", "seccomp", "migration"
-TESTS = [f"tests/detect/test_{name}.py" for name in ("soft_dirty", "contract", "changes")]
+TESTS = [f"tests/detect/test_{name}.py" for name in ("contract", "changes", "direct_writes")]
+TESTS += ["tests/kernels/test_guest.py"]
 NOBODY = 65534
 USERFAULTFD, MIGRATE_PAGES = 323, 256
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
@@ -79,9 +80,7 @@ def migrate_until_done(process):
 
 def expected_detector(configuration):
     version = tuple(int(n) for n in platform.release().split(".")[:2])
-    if version >= (6, 7) and configuration == "plain":
-        return "watch"
-    return "soft-dirty" if version >= (5, 19) else "digest"
+    return "watch" if version >= (6, 7) and configuration != "seccomp" else "digest"
 
 
 def passes(configuration, arguments):
@@ -90,7 +89,6 @@ def passes(configuration, arguments):
         "PATH": "/usr/bin:/bin",
         "TMPDIR": "/dev/shm",
         "MEMOTABLE_BACKEND": "emulated",
-        "MEMOTABLE_WATCH": "soft-dirty",
         "EXPECTED_DETECTOR": expected_detector(configuration),
         "OPENBLAS_NUM_THREADS": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
@@ -112,7 +110,7 @@ def passes(configuration, arguments):
         user=NOBODY,
         group=NOBODY,
         extra_groups=[],
-        preexec_fn=None if configuration == "plain" else refuse_userfaultfd,
+        preexec_fn=refuse_userfaultfd if configuration == "seccomp" else None,
     )
     if configuration == "migration":
         migrate_until_done(process)
