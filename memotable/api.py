@@ -176,7 +176,8 @@ class MemoTable:
             raise TypeError("discard takes the host array, not a device array")
         host = as_host_array(a := unmasked(a))
         owner, bounds = find_owner(a, host)
-        self._store.discard(owner, extent(host), whole=extent(host) == bounds or host is owner)
+        whole = extent(host) == bounds or host is owner or host.flags.owndata
+        self._store.discard(owner, extent(host), whole)
         reaper.catch_up()
 
     def reclaim(

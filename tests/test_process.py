@@ -16,6 +16,30 @@ def test_importing_starts_nothing():
     assert (done.stdout, done.stderr) == ("1 False []\n", "")
 
 
+def test_a_program_can_look_at_every_object():
+    """A hunt for leaks reads attributes and buffers, also just after host memory has gone."""
+    done = run_python("""
+        import contextlib, gc, warnings
+        import numpy as np
+        import memotable
+        from lifetimes import no_daemon
+
+        table, x = memotable.MemoTable(), np.ones(8 << 20)
+        kept = [table.shared(x) for _ in range(3)]
+        warnings.simplefilter("ignore")
+        with no_daemon():
+            del x
+            for obj in gc.get_objects():
+                for name in "value", "raw", "contents", "data":
+                    with contextlib.suppress(Exception):
+                        getattr(obj, name)
+                with contextlib.suppress(Exception):
+                    memoryview(obj).cast("B")[::4096][:4096].tobytes()
+        print("done")
+    """)
+    assert (done.returncode, done.stdout) == (0, "done\n")
+
+
 def test_exit_with_live_entries_and_a_copy_in_flight():
     done = run_python("""
         import atexit, threading

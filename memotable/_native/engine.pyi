@@ -98,3 +98,17 @@ def converts(source: str, target: str, /) -> bool:
 
 def set_hasher(functions: tuple[int, ...], /) -> None:
     """Give the addresses of XXH3's streaming functions. Until then, calls that hash return None."""
+
+# Each of these takes an ndarray that owns its memory, and does not check that: see handler.c.
+
+def find_token(array: object, /) -> object | None:
+    """The token that is attached to the array."""
+
+def attach_token(array: object, token: object, nbytes: int, /) -> object | None:
+    """Keep `token` alive until the array dies or is resized, unless it has one already.
+
+    This returns the array's token, or None if its memory does not come from a NumPy allocator.
+    """
+
+def hold_memory(array: object, /) -> object | None:
+    """If the array has a token: an object whose life puts off the freeing of its memory."""

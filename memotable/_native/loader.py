@@ -8,6 +8,8 @@ from typing import Any
 
 import xxhash
 
+from memotable.interrupts import ignoring
+
 # The wheel exports these without promising to. The first choice picks vector instructions.
 _UPDATES = "XXH3_128bits_update_dispatch", "XXH3_128bits_update"
 
@@ -20,6 +22,13 @@ class _Digest(ctypes.Structure):
 def engine() -> Any:
     """The extension module, for a caller that has seen `why_unavailable` return None."""
     return importlib.import_module("memotable._native.engine")
+
+
+def extension() -> Any:
+    """The extension module, if it was built. MEMOTABLE_NATIVE=0 turns off only its copies."""
+    with ignoring(ImportError):
+        return engine()
+    return None
 
 
 @functools.cache

@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 #include "callbacks.h"
+#include "handler.h"
 #include "task.h"
 
 typedef struct {
@@ -350,6 +351,9 @@ static PyMethodDef module_methods[] = {
     {"digest", digest, METH_VARARGS, NULL},
     {"converts", converts, METH_VARARGS, NULL},
     {"set_hasher", set_hasher, METH_O, NULL},
+    {"find_token", find_token, METH_O, NULL},
+    {"attach_token", attach_token, METH_VARARGS, NULL},
+    {"hold_memory", hold_memory, METH_O, NULL},
     {0},
 };
 

@@ -18,6 +18,7 @@ from memotable.host.image import Image
 from memotable.host.inputs import as_host_array, find_owner, owner_of
 from memotable.host.layout import Layout, frozen, order_for, target_dtype, target_order
 from memotable.host.memory import address
+from memotable.host.tokens import token_of
 from memotable.transfer.arguments import assign
 from memotable.transfer.copies import new_like
 
@@ -42,7 +43,7 @@ def ask(
     bounds: Span | None
     if type(a) is np.ndarray and (dtype is None or not a.dtype.hasobject):
         host = a
-        owner, bounds = (a, None) if a.flags.owndata else owner_of(a)
+        owner, bounds = (token_of(a), None) if a.flags.owndata else owner_of(a)
     elif (array := context.framework.on_device(a)) is not None:
         return _already_there(store, context, want, array, dtype, order, stream), *_NOWHERE
     else:

@@ -54,13 +54,13 @@ class Mirror:
     )
 
     def __init__(
-        self, context: Context, image: Image, bounds: Span, lru: "DeviceLRU", layout: Layout
+        self, context: Context, image: Image, monitor: Monitor, lru: "DeviceLRU", layout: Layout
     ) -> None:
         self.context = context
         self.image = image
         self.lru = lru
         self.owner: Callable[[], object] = _nobody
-        self.monitor = Monitor(context.driver, image, bounds)
+        self.monitor = monitor
         self.lock = new_lock()
         self.dropped = False  # It has left the table.
         # None while nobody is at work. Otherwise the extents over this range must not be evicted,

@@ -31,7 +31,7 @@ class Owner(DeathWatch):
     ident: int
     mirrors: dict[tuple[int, Any], Mirror]  # By context id and image.
     recent: Recent | None
-    unmapper: object  # For an owner over an mmap, a weak reference that ends its watches at once.
+    unmapper: object  # For an owner of borrowed memory, a weak reference that ends its watches.
 
 
 class AddressIndex:

@@ -3,12 +3,9 @@
 import enum
 import functools
 import itertools
-import mmap
 import weakref
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from memotable import events
 from memotable.backends.base import Backend
@@ -19,6 +16,7 @@ from memotable.cache.giving_way import GivingWay
 from memotable.cache.mirror import Mirror
 from memotable.cache.owners import AddressIndex, Owner
 from memotable.cache.stats import EVICTED, NEW, Stats, Waste, total
+from memotable.detect.monitor import SMALL, Monitor
 from memotable.detect.registry import registry
 from memotable.device.context import Context
 from memotable.device.device import Device, Resource
@@ -27,6 +25,7 @@ from memotable.device.slab import LostError
 from memotable.errors import FreedError
 from memotable.host import Span
 from memotable.host.image import Image
+from memotable.host.inputs import is_borrowed, may_be_remapped
 from memotable.host.layout import Layout
 from memotable.locks import short_lock, take, wait_for
 from memotable.resources._sources import default_resource
@@ -148,7 +147,8 @@ class Store:
             record = self.find(owner, bounds) or self._new_owner(owner, bounds)
             if (known := record.mirrors.get((context.id, image))) is not None:
                 return known
-            mirror = Mirror(context, image, bounds, self.lru(context), layout)
+            monitor = Monitor(context.driver, image, bounds, not may_be_remapped(owner))
+            mirror = Mirror(context, image, monitor, self.lru(context), layout)
             try:
                 if self._list(record, mirror):
                     return mirror
@@ -176,8 +176,7 @@ class Store:
         record = reaper.on_death(owner, self._owner_died, id(owner), Owner)
         record.ident, record.bounds, record.credit = id(owner), bounds, 0
         record.mirrors, record.recent = {}, None
-        base = owner.base if isinstance(owner, np.ndarray) else None
-        if isinstance(base.obj if isinstance(base, memoryview) else base, mmap.mmap):
+        if bounds[1] - bounds[0] >= SMALL and is_borrowed(owner):
             record.unmapper = weakref.ref(owner, functools.partial(_release_pages, record.mirrors))
         return record
 
@@ -307,7 +306,7 @@ class Store:
             self.trace(tag, mirror, f", {table} table, {context} context")
 
     def _unlist(self, mirror: Mirror) -> None:
-        """The last mirror takes the weak reference along, so `ndarray.resize` works again."""
+        """The last mirror takes the owner's record along."""
         if isinstance(record := mirror.owner, Owner):
             key, record.recent = (mirror.context.id, mirror.image), None
             if key in record.mirrors and record.mirrors[key] is mirror:
@@ -392,7 +391,10 @@ class Store:
 
 
 def _release_pages(mirrors: dict[Any, Mirror], _: object) -> None:
-    """An mmap outlives its arrays, and cannot be resized while a watch splits its mapping."""
+    """An mmap outlives its arrays, and cannot be resized while a watch splits its mapping.
+
+    The program may resize it at once, so this cannot wait for the reaper.
+    """
     for mirror in list(mirrors.values()):
         mirror.monitor.release_pages()
 

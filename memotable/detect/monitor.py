@@ -51,7 +51,7 @@ class _Recheck(NamedTuple):
 
     span: Span
     mode: str
-    pieces: Sequence[tuple[int, memoryview, bytes]]  # Each has its offset, memory and digest.
+    pieces: Sequence[tuple[int, int, bytes]]  # Each has its range and its digest.
     hashed: int  # A watch's two ends are not worth counting.
     watch: WatchDetector | None
     watched: Span
@@ -70,6 +70,7 @@ class Monitor:
         "_attempts",
         "_backoff",
         "_bounds",
+        "_can_split",
         "_digests",
         "_driver",
         "_image",
@@ -82,10 +83,11 @@ class Monitor:
         "valid",
     )
 
-    def __init__(self, driver: Driver, image: Image, bounds: Span) -> None:
+    def __init__(self, driver: Driver, image: Image, bounds: Span, can_split: bool) -> None:
         self._driver = driver
         self._image = image
         self._bounds = bounds  # The owner's addresses, which one watch covers.
+        self._can_split = can_split  # A watch splits the mapping that it lies in.
         self._digests = DigestDetector(image)
         self._watch: WatchDetector | None = None
         self._armed: Span | None = None  # The last check has just re-armed this range.
@@ -129,9 +131,10 @@ class Monitor:
                 return False
             self._attempts += 1
         self.hashed += hashed
-        for start, memory, expected in pieces:
-            if digest(memory) != expected:
-                self.invalidate((start, start + len(memory)))  # A check need not hash it again.
+        base = self._image.address
+        for start, stop, expected in pieces:
+            if digest(bytes_at(base + start, base + stop)) != expected:
+                self.invalidate((start, stop))  # A check need not hash it again.
                 return False
         try:
             return watch is None or watch.is_clean(watched)
@@ -147,7 +150,7 @@ class Monitor:
             return _Recheck(span, mode, (), 0, None, span)
         if mode == "paranoid" or (watch is not None and mode != "auto"):
             return None
-        pieces, nbytes, base = [], 0, self._image.address
+        pieces, nbytes = [], 0
         low, high = span  # Outside these bounds, digests cover all of it.
         for start, stop, known in self._digests.pieces.overlapping(span):
             nbytes += stop - start
@@ -155,7 +158,7 @@ class Monitor:
                 return None
             if not self._image.plain or is_too_long(stop - start, span):
                 return None
-            pieces.append((start, bytes_at(base + start, base + stop), known))
+            pieces.append((start, stop, known))
             if start <= low:
                 low = stop
             elif stop >= high:
@@ -348,6 +351,8 @@ class Monitor:
     def _start_watching(self) -> None:
         if (cause := why_only_digests(self._driver)) is not None:
             raise DetectorLostError(cause)
+        if not self._can_split:
+            raise DetectorLostError("a mapping that may be resized")
         self._recheck = None
         self._watch = WatchDetector(self._image, self._bounds, self._driver.pinned_span)
         self._watch.open()

@@ -25,6 +25,7 @@ from memotable.frameworks import peek
 from memotable.frameworks.memory import CUDA_LIBRARIES
 from memotable.frameworks.memory.base import Segment
 from memotable.host.memory import address
+from memotable.host.tokens import Token
 from memotable.interrupts import always, atomic
 
 _WALKING = 0.8  # The walk may take this share of the time. Adding up and naming take the rest.
@@ -106,12 +107,17 @@ def find_holders(question: Question, seconds: float = 5.0) -> Findings:
     return found
 
 
+def _identify(owner: object) -> tuple[int, int]:
+    """The ids of the object that the program knows as the owner, and of its type."""
+    return (owner.array_id, owner.type_id) if type(owner) is Token else (id(owner), id(type(owner)))
+
+
 class _Search:
     def __init__(self, question: Question, deadline: float) -> None:
         self._libraries = [each for each in (*CUDA_LIBRARIES, NUMPY) if each.array_types()]
         self._question = question
         self._owners = [*question.hosts, *(c.host for c in question.claims if c.host is not None)]
-        types = {id(owner): id(type(owner)) for ref in self._owners if (owner := ref()) is not None}
+        types = dict(_identify(owner) for ref in self._owners if (owner := ref()) is not None)
         self._walk = Walk(self._libraries, types, {*types.values()}, deadline)
         self._steps = Steps()
         self._labels: dict[int, Root] = {}
@@ -176,7 +182,7 @@ class _Search:
         walk, nodes, starts, sizes = self._walk, [], [], []
         for owner in (ref() for ref in self._owners):
             # An owner that died before the walk met it may have passed its address on.
-            nodes.append(-1 if owner is None else walk.owner_nodes.get(id(owner), -1))
+            nodes.append(-1 if owner is None else walk.owner_nodes.get(_identify(owner)[0], -1))
             start, nbytes = self._host_memory(owner)
             starts.append(start)
             sizes.append(nbytes)
@@ -188,6 +194,8 @@ class _Search:
         return own >= 0 and (own <= other or peek.is_a(self._walk.nodes[other], np.ndarray))
 
     def _host_memory(self, owner: Any) -> tuple[int, int]:
+        if type(owner) is Token:
+            return owner.start, owner.nbytes
         if peek.is_a(owner, np.ndarray):
             owns = base_of(owner) is None
             return address(owner), peek.field(owner, np.ndarray, "nbytes") * owns

@@ -18,7 +18,7 @@ from memotable.hook.copies import DeclinedError, Download, Source, Upload
 from memotable.hook.torch_copies import Cuda, Tensor, dense_axes, fetch, send
 from memotable.hook.torch_functions import MethodStandIn, StandIn
 from memotable.host import Array, tensors
-from memotable.host.inputs import owner_of_storage
+from memotable.host.inputs import owner_of, owner_of_storage
 from memotable.host.memory import address, array_at, ask_for_huge_pages
 from memotable.interrupts import reraise_interrupt
 from memotable.traffic import Direction, Reason, traffic
@@ -133,7 +133,7 @@ class TorchAdapter(Adapter):
         """Tie a tensor to the ndarray under it, so that its uploads count for that one's owner."""
         plain = self._is_noticed(tensor) and self._is_unwatched()
         if plain and tensor.is_cpu and tensor.data_ptr() == address(a):
-            tensors.link(tensor, a)
+            tensors.link(tensor, *owner_of(a))
         return tensor
 
     def _is_noticed(self, tensor: Any) -> bool:

@@ -1,13 +1,14 @@
 """From whatever the caller passed to an ndarray, and to the object that owns its memory."""
 
+import mmap
 import sys
 from typing import Any
 
 import numpy as np
 
 from memotable.errors import MemoTableError, UnsupportedArrayError
-from memotable.host import Array, Span, tensors
-from memotable.host.memory import address, extent
+from memotable.host import Array, Span, tensors, tokens
+from memotable.host.memory import PAGE, address, extent
 from memotable.interrupts import reraise_interrupt
 
 _base_of = np.ndarray.base.__get__  # a subclass may override .base
@@ -36,8 +37,9 @@ def owner_of(a: Array) -> tuple[object, Span]:
     if base is not None and (storage := tensors.storage_under(base)) is not None:
         return owner_of_storage(storage)
     plain = last if type(last) is np.ndarray else np.asarray(last)
-    if last.flags.owndata or plain.flags.forc:
-        return last, (start := address(plain), start + plain.nbytes)
+    if (owns := last.flags.owndata) or plain.flags.forc:
+        start = address(plain)
+        return tokens.token_of(last) if owns else last, (start, start + plain.nbytes)
     start, stop = extent(plain)
     # What lies between the elements of a strided array over foreign memory may not be readable.
     return last, (start, stop if stop - start == plain.nbytes else start)
@@ -45,8 +47,35 @@ def owner_of(a: Array) -> tuple[object, Span]:
 
 def owner_of_storage(storage: Any) -> tuple[object, Span]:
     """As `owner_of`, for the storage of a PyTorch tensor."""
-    a = tensors.linked_array(storage)
-    return (storage, tensors.bounds_of(storage)) if a is None else owner_of(a)
+    return tensors.linked_owner(storage) or (storage, tensors.bounds_of(storage))
+
+
+def keep_memory(a: Array) -> object:
+    """An object that keeps `a`'s memory valid. Where it can, it lets the array be resized."""
+    last = last_array(a)
+    return tokens.hold(last) if last.flags.owndata else a
+
+
+def is_borrowed(owner: Any) -> bool:
+    """Whether the memory may be another object's, such as an mmap's, and so outlive `owner`."""
+    if isinstance(owner, np.ndarray):
+        return not owner.flags.owndata
+    if tensors.is_storage(owner):
+        return not owner.resizable()
+    return not isinstance(owner, tokens.Token)
+
+
+def may_be_remapped(owner: Any) -> bool:
+    """Whether `owner` may lie in an mmap that it does not keep from being resized.
+
+    Most arrays hold an export of their buffer, which does. `np.ndarray(buffer=...)` holds none, and
+    nor does `torch.frombuffer`, whose storage shows its origin only by starting on a page.
+    """
+    if isinstance(owner, np.ndarray):
+        return isinstance(_base_of(owner), mmap.mmap)
+    if tensors.is_storage(owner):
+        return not owner.resizable() and not owner.data_ptr() % PAGE
+    return isinstance(owner, mmap.mmap)
 
 
 def as_host_array(obj: Any, dtype: Any = None) -> Array:

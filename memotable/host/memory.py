@@ -17,24 +17,30 @@ HUGE_PAGE = PAGE * (PAGE // 8)  # What one page table maps: 2 MiB with pages of 
 # A Python that was built against old C headers, as conda's often is, lacks Linux's newer names.
 _MADV_HUGEPAGE = 14
 
-# One view of the whole address space, because making a ctypes type for each length is slow.
-_SPACE = memoryview((ctypes.c_char * (sys.maxsize + 1 - PAGE)).from_address(PAGE)).cast("B")
-_WORDS = _SPACE.cast("P")
-_WORD = _WORDS.itemsize
-
 # NumPy's ABI puts the data pointer first after the object header. Reading it there takes a
-# tenth of the time of `a.ctypes.data`, and every hit needs it.
-_DATA_OFFSET = object.__basicsize__ - PAGE
+# fraction of the time of `a.ctypes.data`, and every hit needs it.
+_DATA_OFFSET = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+_PYBUF_WRITE = 0x200
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_size_t, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 def address(a: Array) -> int:
     """Where `a`'s first element is."""
-    return _WORDS[(id(a) + _DATA_OFFSET) // _WORD]
+    return _word_at(id(a) + _DATA_OFFSET).value
 
 
 def bytes_at(start: int, stop: int) -> memoryview:
-    """The memory between two addresses. The view keeps nothing alive: that is up to the caller."""
-    return _SPACE[start - PAGE : stop - PAGE]
+    """The memory between two addresses. The view keeps nothing alive, so never store it.
+
+    Any program can find a stored view with `gc.get_objects`, and would crash on reading one whose
+    memory has gone.
+    """
+    view: memoryview = _view_of(start, stop - start, _PYBUF_WRITE)
+    return view
 
 
 def reach(shape: Iterable[int], strides: Iterable[int], itemsize: int) -> Span:

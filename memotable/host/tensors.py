@@ -9,9 +9,8 @@ import numpy as np
 
 from memotable.errors import UnsupportedArrayError
 from memotable.host import Array, Span
-from memotable.host.memory import address
 
-_LINK = "_memotable_array"
+_LINK = "_memotable_owner"
 
 
 class _Export:
@@ -73,15 +72,21 @@ def view_as(tensor: Any, dtype: np.dtype[Any]) -> Array:
     return np.asarray(_Export(tensor, dtype.str))
 
 
-def link(tensor: Any, a: Array) -> None:
-    """Note that `tensor` was made over `a`. PyTorch keeps `a` alive, but never tells."""
-    vars(tensor.untyped_storage())[_LINK] = weakref.ref(a)
+def is_storage(obj: object) -> bool:
+    return type(obj) is getattr(sys.modules.get("torch"), "UntypedStorage", None)
 
 
-def linked_array(storage: Any) -> Array | None:
-    """The array that a storage was made over, unless the storage has moved since."""
-    a: Array | None = ref() if (ref := vars(storage).get(_LINK)) else None
-    return a if a is not None and address(a) == storage.data_ptr() else None
+def link(tensor: Any, owner: object, bounds: Span) -> None:
+    """Note the owner of the array under `tensor`. PyTorch keeps it alive, but never tells."""
+    vars(tensor.untyped_storage())[_LINK] = weakref.ref(owner), bounds, tensor.data_ptr()
+
+
+def linked_owner(storage: Any) -> tuple[object, Span] | None:
+    """What `link` has noted, unless the storage has moved or the array been resized since."""
+    if (noted := vars(storage).get(_LINK)) is None:
+        return None
+    ref, bounds, start = noted
+    return (owner, bounds) if (owner := ref()) is not None and start == storage.data_ptr() else None
 
 
 def storage_under(base: Any) -> Any:

@@ -1,5 +1,6 @@
 """A copy in flight."""
 
+import weakref
 from collections.abc import Callable
 
 from memotable.device.context import Context
@@ -7,10 +8,15 @@ from memotable.device.release import reaper
 from memotable.driver.base import Stream
 from memotable.errors import BackendError, leaked
 from memotable.host import Array, Span
+from memotable.host.inputs import keep_memory
 from memotable.host.memory import extent, overlap
 from memotable.interrupts import reraise_interrupt
 from memotable.locks import Rank, ranked_lock
 from memotable.staging.pins import PinnedRef
+
+
+class _Box(list[object]):
+    """Unlike its base, this takes weak references."""
 
 
 class PendingCopy:
@@ -29,7 +35,11 @@ class PendingCopy:
         self.context = context
         self.error: Exception | None = None
         self.over = False
-        self._keep: object = keep, stream, on_complete
+        # NumPy refuses to resize an array that is referred to. So whoever is told that the copy has
+        # ended empties this box, without waiting for the reaper, and only the memory is kept.
+        box, memory = _Box([host]), None if host is None else keep_memory(host)
+        self._box = weakref.ref(box)
+        self._keep: object = keep, stream, on_complete, memory, box
         self._span = (0, 0) if host is None else extent(host)
         self._pin = pin
         self._on_complete = on_complete  # This is the host's part, once the device's is done.
@@ -63,6 +73,8 @@ class PendingCopy:
                 self.abandon(error)
         if self.over and wait:
             self._let_go()
+        if self.over and self.error is None and (box := self._box()) is not None:
+            box.clear()
         return self.over
 
     def _finish_if_passed(self, wait: bool) -> None:

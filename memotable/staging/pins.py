@@ -9,7 +9,7 @@ from memotable.device.release import reaper
 from memotable.driver.base import Driver
 from memotable.errors import BackendError, leaked, warn_from_cleanup
 from memotable.host import Array, Span
-from memotable.host.inputs import last_array
+from memotable.host.inputs import keep_memory, last_array
 from memotable.host.mappings import backing
 from memotable.host.memory import extent, overlap, subtract
 from memotable.locks import Rank, is_held_here, may_wait_for, ranked_lock, take, wait_for
@@ -123,8 +123,8 @@ class PinRegistry:
         finally:
             self._lock.release()
 
-    def acquire(self, context: Context, a: Array, owner: object) -> PinnedRef:
-        """Pin `a`, or raise BackendError. `owner` is kept alive for as long as that lasts."""
+    def acquire(self, context: Context, a: Array) -> PinnedRef:
+        """Pin `a`, or raise BackendError. Its memory is kept for as long as that lasts."""
         pin = PinnedRef(self)
         try:
             if not self._take_lock():
@@ -132,7 +132,7 @@ class PinRegistry:
             try:
                 with context:
                     if not self._share(pin, extent(a)):
-                        self._pin_array(pin, context, a, owner)
+                        self._pin_array(pin, context, a)
             finally:
                 self._lock.release()
         except BaseException:
@@ -140,11 +140,11 @@ class PinRegistry:
             raise
         return pin
 
-    def _pin_array(self, pin: PinnedRef, context: Context, a: Array, owner: object) -> None:
+    def _pin_array(self, pin: PinnedRef, context: Context, a: Array) -> None:
         # Anyone's copy fails if it spans the edge of a pinned range, so take in the whole owner.
         # A file is the exception, since all of it would have to be read.
         span, base = extent(a), extent(last_array(a))
-        kind = backing(span)
+        kind, owner = backing(span), keep_memory(a)
         whole = span if kind and kind.file else (min(span[0], base[0]), max(span[1], base[1]))
         read_only = kind is not None and not kind.writable
 

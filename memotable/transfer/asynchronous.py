@@ -1,5 +1,6 @@
 """`upload_async` and `download_async`."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from memotable.errors import BackendError
 from memotable.host import Array
 from memotable.host.image import CopyPlan, Image
 from memotable.host.inputs import last_array
-from memotable.host.memory import extent
+from memotable.host.memory import address, array_at, extent
 from memotable.resources._sources import default_resource
 from memotable.sizes import MiB
 from memotable.staging.direct import queue_pinned, quiesce
@@ -56,7 +57,7 @@ def _pin(backend: Backend, context: Context, host: Array, worthwhile: bool) -> P
     if not worthwhile:
         return pins.borrow(extent(host))
     try:
-        return pins.acquire(context, host, host)
+        return pins.acquire(context, host)
     except BackendError:
         return None
 
@@ -118,9 +119,8 @@ def upload_async(
                 _stage_aside(backend, context, copy, stream)
             finish_upload(context, copy, stream)
 
-        return Transfer(
-            _launch(backend, context, stream, (a, copy), copy.host, pin, queue), copy.result
-        )
+        keep = copy.device, copy.result
+        return Transfer(_launch(backend, context, stream, keep, copy.host, pin, queue), copy.result)
 
 
 def _stage_aside(backend: Backend, context: Context, copy: Copy, stream: Stream) -> None:
@@ -168,17 +168,24 @@ def download_async(
                 backend.stager.fetch(context, Image.of(host, layout), copy.ptr, stream)
             else:
                 queue_pinned(context, pin.parts, copy.ptr, stream.handle, upload=False)
-            note_written()
-
-        def on_complete() -> None:
-            if pin is not None and landing is not host:
-                np.copyto(host, landing)
-            note_written()
-
-        def note_written() -> None:
             if out is not None:
                 registry.note_written(host)
 
-        return Transfer(
-            _launch(backend, context, stream, (d, copy), host, pin, queue, on_complete), copy.result
+        # This may outlast the copy, and so knows the array only by its address.
+        place = address(host), host.shape, host.strides, host.dtype
+        staged = None if pin is None or landing is host else landing
+        on_complete = (
+            functools.partial(_land, place, staged, out is not None) if host.size else None
         )
+        keep = d, copy.device
+        pending = _launch(backend, context, stream, keep, host, pin, queue, on_complete)
+        return Transfer(pending, copy.result)
+
+
+def _land(place: tuple[Any, ...], staged: Array | None, may_be_cached: bool) -> None:
+    """The host's part of a download that has ended. `place` has the arguments of `array_at`."""
+    host = array_at(*place)
+    if staged is not None:
+        np.copyto(host, staged)
+    if may_be_cached:
+        registry.note_written(host)

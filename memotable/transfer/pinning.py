@@ -27,9 +27,11 @@ def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextMana
     backend = backend_for(backend)
     span: Span = 0, 0
     pin: PinnedRef | None = None
+    given = [a]  # The scope must not refer to the array, or NumPy would refuse to resize it.
 
     def enter() -> T:
         nonlocal span, pin
+        a = given.pop()
         context = backend.runtime.current()
         if context.framework.on_device(a) is not None or isinstance(a, list | tuple | int | float):
             kind = type(a).__name__
@@ -37,7 +39,7 @@ def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextMana
         array = as_host_array(unmasked(a))
         span = extent(array)
         try:
-            pin = backend.stager.pins.acquire(context, array, (array, a))
+            pin = backend.stager.pins.acquire(context, array)
         except BackendError as error:
             message = f"cannot page-lock this array, so its copies will be staged: {error}"
             warnings.warn(f"memotable: {message}", RuntimeWarning, stacklevel=4)
@@ -80,6 +82,6 @@ def pinned_array(backend: Backend, context: Context, shape: Any, dtype: Any, ord
         raise MemoryError(f"cannot map {nbytes} bytes of host memory: {error}") from error
     # Views lead to `front` and stop there, so it dies with the last of them. `memory` lives on.
     front = np.frombuffer(memory.data, np.uint8)
-    pin = backend.stager.pins.acquire(context, memory, memory)
+    pin = backend.stager.pins.acquire(context, memory)
     reaper.finalize(front, id, pin)  # The reaper then drops the reference, which unpins.
     return np.ndarray(shape, dtype, front, order=order)

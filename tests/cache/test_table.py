@@ -92,16 +92,6 @@ def test_discard_forgets_what_overlaps_and_nothing_else(table):
     assert len(table) == 0
 
 
-def test_discard_lets_an_array_be_resized(table):
-    x = np.arange(100)
-    table.shared(x)
-    with pytest.raises(ValueError, match="resize"):
-        x.resize(200, refcheck=False)
-    table.discard(x)
-    x.resize(200, refcheck=False)
-    assert same(table.shared(x), x)
-
-
 def test_trust_needs_a_discard(backend):
     x = np.zeros(10)
     with MemoTable(validate="trust", backend=backend) as table:

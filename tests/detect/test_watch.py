@@ -8,7 +8,6 @@ import threading
 import numpy as np
 import pytest
 from changing import HIT, call, methods, paged, reasons, same, settle
-from lifetimes import no_daemon
 from support import MiB, eventually
 
 import memotable
@@ -295,16 +294,6 @@ def test_only_the_pages_that_were_sent_are_protected(table):
         [start + PAGE, start + 4 * MiB],
         [start + 12 * MiB, start + x.nbytes - PAGE],
     ]
-
-
-def test_an_mmap_can_be_resized_as_soon_as_its_array_has_gone(table):
-    memory = mmap.mmap(-1, 8 * MiB, flags=mmap.MAP_PRIVATE)
-    with no_daemon():
-        table.shared(a := np.frombuffer(memory, np.uint8, offset=64))
-        assert methods(table) == ["watch"]
-        del a
-        memory.resize(16 * MiB)
-    assert len(memory) == 16 * MiB
 
 
 def test_huge_pages_that_a_watch_has_split_are_put_back(table):

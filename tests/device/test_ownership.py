@@ -18,6 +18,7 @@ import memotable
 from memotable.device import stages
 from memotable.device.block import State
 from memotable.device.release import reaper
+from memotable.host.tokens import token_of
 from memotable.interrupts import Guard, ignoring
 from memotable.locks import Rank, may_wait_for, new_lock, short_lock
 from memotable.resources import PoolResource
@@ -56,12 +57,12 @@ def test_an_allocation_in_a_garbage_cycle_outlasts_its_finalizers(emulator):
     assert (seen, allocated(emulator)) == ([KiB], 0)
 
 
-def test_a_dropped_pin_keeps_its_array_until_it_is_unpinned(backend):
+def test_a_dropped_pin_keeps_its_memory_until_it_is_unpinned(backend):
     a, seen = random(MiB), []
     start = a.ctypes.data
     with no_daemon():
-        pin = backend.stager.pins.acquire(backend.runtime.current(), a, a)
-        weakref.finalize(a, lambda: seen.append(backend.driver.pinned_span(start)))
+        pin = backend.stager.pins.acquire(backend.runtime.current(), a)
+        weakref.finalize(token_of(a), lambda: seen.append(backend.driver.pinned_span(start)))
         del a, pin
         assert backend.driver.pinned_span(start)
         assert seen == []
@@ -71,7 +72,7 @@ def test_a_dropped_pin_keeps_its_array_until_it_is_unpinned(backend):
 def test_a_pin_that_is_shared_again_before_the_reaper_comes_stays(emulator):
     a, pins = random(MiB), emulator.stager.pins
     with no_daemon():
-        pins.acquire(emulator.runtime.current(), a, a)
+        pins.acquire(emulator.runtime.current(), a)
         again = pins.borrow((a.ctypes.data, a.ctypes.data + 1))
         reaper.drain()
     assert is_pinned(emulator, a)

@@ -243,16 +243,3 @@ def test_changing_the_shape_or_dtype_of_a_live_array(table, nbytes):
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             setattr(x, name, value)
         assert call(table, x) == call(table, x) == HIT
-
-
-@sizes
-def test_discard_lifts_the_ban_on_resize(table, nbytes):
-    x = random(nbytes)
-    earlier, values = table.shared(x), x.copy()
-    assert call(table, x[1:]) == HIT
-    with pytest.raises(ValueError, match="cannot resize"):
-        x.resize(2 * x.size, refcheck=False)
-    table.discard(x)
-    x.resize(2 * x.size, refcheck=False)
-    settle(table, x)
-    same(earlier, values)

@@ -13,6 +13,7 @@ import memotable
 from memotable import download, empty_pinned, pinned, upload
 from memotable.detect.registry import registry
 from memotable.host.memory import aligned_bytes, extent
+from memotable.host.tokens import token_of
 
 
 def round_trip(a):
@@ -106,7 +107,7 @@ def test_a_refused_lock_warns_with_the_cause(emulator, monkeypatch):
 
 def test_memory_that_cannot_be_unlocked_is_never_freed(emulator, monkeypatch):
     a = random(KiB)
-    alive = weakref.ref(a)
+    alive = weakref.ref(token_of(a))
     break_call(monkeypatch, emulator, "unpin")
     with pytest.warns(RuntimeWarning, match="unlocking it failed"), pinned(a, backend=emulator):
         del a
