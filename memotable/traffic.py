@@ -166,7 +166,9 @@ def make_row(
         calls=calls,
         hits=sum(line.hits for line in lines),
         nbytes=nbytes,
-        bytes_spared=max(sum(line.spared for line in lines), 0),  # Reading ahead counts against it.
+        bytes_spared=max(
+            sum(line.spared for line in lines), 0
+        ),  # Gaps that were sent count against it.
         seconds=seconds,
         reason=reason,
         remedy=remedy,

@@ -143,7 +143,7 @@ def _shortcut(
 
 
 class Filled(NamedTuple):
-    sent: int  # In bytes. Reading ahead can make these more than were asked for.
+    sent: int  # In bytes. The gaps of a strided view can make these more than were asked for.
     changed: int = 0  # This many bytes of the host had changed since they were last sent.
     cached: bool = True
 

@@ -1,6 +1,6 @@
 """Bringing a range of a mirror up to date: which extents to make, and what to send to them."""
 
-from memotable.cache.extents import ALIGNMENT, SMALLEST_WINDOW, Extent
+from memotable.cache.extents import Extent
 from memotable.cache.mirror import Mirror
 from memotable.cache.results import copy_part
 from memotable.cache.store import Store
@@ -14,10 +14,9 @@ from memotable.host.memory import merge, overlap, subtract
 from memotable.host.ranges import clip, round_out, total
 from memotable.sizes import KiB, MiB
 
-# A run of adjacent views is read ahead by one part in this many of its length.
-_READ_AHEAD = 16
-# Once a mirror has this many extents, new ones are no smaller than a granule.
-_MANY_EXTENTS, _GRANULE = 16, 64 * KiB
+# A mirror with this many extents keeps no more small ranges, so the table's limit also bounds the
+# host memory that its bookkeeping takes.
+_MANY_EXTENTS, _SMALL_RANGE = 4096, 64 * KiB
 _MOST_PARTS = 8  # A range that lies in more extents than this is worth moving into one.
 SMALLEST_PART = 1 * MiB  # Less than this of an array that can never fit is not worth keeping.
 # From this size, a new extent is filled on our own stream. The copy then overlaps the caller's
@@ -82,11 +81,7 @@ class Fill:
         span = self._span
         parts = self._mirror.extents.within(span)
         if not parts:
-            wide = self._widen(span)
-            if wide[1] - wide[0] > SMALLEST_WINDOW * (span[1] - span[0]):
-                return None
-            aligned = not (span[0] - wide[0]) % ALIGNMENT
-            return self._relocate(wide, needed, lendable=True) if aligned else None
+            return self._relocate(span, needed, lendable=True) if self._is_kept(span) else None
         start, stop, extent = parts[0]
         if (start, stop) == span and extent.can_lend(span):
             if self._patch(extent, span):
@@ -113,7 +108,11 @@ class Fill:
                 if (room := lru.room(context)) < SMALLEST_PART or join:
                     continue
                 gap = gap[0], gap[0] + room // itemsize * itemsize
-            self._relocate(self._widen(gap))
+            if self._is_kept(gap):
+                self._relocate(gap)
+
+    def _is_kept(self, gap: Span) -> bool:
+        return gap[1] - gap[0] >= _SMALL_RANGE or len(self._mirror.extents) < _MANY_EXTENTS
 
     def _update(self, span: Span) -> None:
         """Update a range of one extent. That is looked up afresh, as any move can replace it."""
@@ -135,28 +134,10 @@ class Fill:
         low, high = self._span
         start = min(low, *(extent.start for *_, extent in parts))
         stop = max(high, *(extent.stop for *_, extent in parts))
-        return (start, stop) if stop - start <= 2 * (high - low) else None
-
-    def _widen(self, gap: Span) -> Span:
-        """A gap, with the neighbouring bytes that are worth sending along."""
-        mirror, (start, stop) = self._mirror, gap
-        image, length = mirror.image, self._span[1] - self._span[0]
-        # Trust cannot see a write to what was never asked for, and a cast of it could warn.
-        harmless = image.source.newbyteorder("=") == image.dtype and self._mode != "trust"
-        if not mirror.extents or not harmless:
-            return gap
-        for low, _, _ in mirror.monitor.valid.overlapping((start - 1, start)):
-            ahead = (start - low) // _READ_AHEAD
-            if (giving_way := mirror.lru.giving_way) is not None:
-                ahead = giving_way.fit(stop - start, ahead)
-            stop += ahead // length * length
-        if len(mirror.extents) >= _MANY_EXTENTS and stop - start < _GRANULE:
-            itemsize = image.dtype.itemsize
-            start, stop = round_out((start, stop), -(-_GRANULE // itemsize) * itemsize)
-        for free in mirror.extents.gaps(clip((start, stop), (0, image.nbytes))):
-            if overlap(free, gap) and free[1] - free[0] <= mirror.lru.room(mirror.context):
-                return free
-        return gap
+        # A gap outside the range would have to be read from the host, though nobody asks for it.
+        extents = self._mirror.extents
+        has_gaps = extents.gaps((start, low)) or extents.gaps((high, stop))
+        return (start, stop) if stop - start <= 2 * (high - low) and not has_gaps else None
 
     def _stale(self, span: Span) -> list[Span]:
         return [clip(stale, span) for stale in self.missing if overlap(stale, span)]
@@ -226,7 +207,7 @@ class Fill:
 
     def _send(self, extent: Extent, spans: list[Span], stream: Stream, fresh: bool) -> None:
         mirror, context = self._mirror, self._mirror.context
-        plan = mirror.monitor.plan(spans, self._mode, fresh, stream is context.stream, self._span)
+        plan = mirror.monitor.plan(spans, self._mode, fresh, stream is context.stream)
         send = self._store.backend.stager.send
         digests = extent.allocation.write(stream, send, context, plan, extent.base, stream)
         mirror.monitor.commit(plan, digests)

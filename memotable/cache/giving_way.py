@@ -53,11 +53,6 @@ class GivingWay:
         with always(self.start):  # The daemon stops looking if the table is emptied meanwhile.
             return self._arena.grow(nbytes, stream, max(self._lru.room(self.context), 0))
 
-    def fit(self, nbytes: int, ahead: int) -> int:
-        """How much of `ahead` to add to an extent, so that it fills a slab before starting one."""
-        spare = self._arena.longest_tail() - nbytes
-        return ahead if spare < 0 else min(ahead, spare)
-
     def compact(self) -> None:
         """Turn the room of evicted entries into free memory, even at the cost of some others."""
         self._arena.compact()

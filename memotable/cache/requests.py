@@ -98,7 +98,7 @@ class Request:
         self._refusal = ""  # Why there is no room for a shared result.
         self.layout = layout
         self.changed = 0  # Some mirror has found that this many bytes of the host had changed.
-        self.sent = layout.nbytes  # In bytes, which include what was read ahead.
+        self.sent = layout.nbytes  # In bytes.
         self.found = False  # It was a hit.
         self.result: DeviceArray | None = None
         self.mirror: Mirror | None = None  # The one that served it.

@@ -43,7 +43,7 @@ class Counters:
         self.hits = self.misses = self.refreshes = self.evictions = self.entries = 0
         self.peak = self.uploaded = self.downloaded = self.hashed = 0
         self.held = 0  # This copy of the entries' bytes is for other processes to read.
-        self.saved = 0  # Bytes that were sent ahead count against this until they are asked for.
+        self.saved = 0  # The gaps of a strided view count against this when they are sent.
 
     def snapshot(self, device_bytes: int, idle_bytes: int) -> Stats:
         return Stats(

@@ -41,13 +41,11 @@ def is_too_long(length: int, batch: Span) -> bool:
     return length > _FINEST and _step(batch) * 3 // 2 < min(length, PIECE)
 
 
-def cut_into_batches(spans: list[Span], batch: Span) -> list[Span]:
-    """Cut `spans` where a loop over batches like this one would pass from one to the next."""
-    step, parts = _step(batch), []
-    for start, stop in spans:
-        first = start - (start - batch[0]) % step
-        parts += [(max(at, start), min(at + step, stop)) for at in range(first, stop, step)]
-    return parts
+def _cut_into_batches(span: Span, batch: Span) -> list[Span]:
+    """Cut `span` where a loop over batches like this one would pass from one to the next."""
+    (start, stop), step = span, _step(batch)
+    first = start - (start - batch[0]) % step
+    return [(max(at, start), min(at + step, stop)) for at in range(first, stop, step)]
 
 
 class DigestDetector(Detector):
@@ -89,7 +87,7 @@ class DigestDetector(Detector):
         if span[1] - span[0] < PIECE:
             for item in self.pieces.overlapping(span):
                 if is_too_long(item[1] - item[0], span):
-                    self.split(item, cut_into_batches([item[:2]], span))
+                    self.split(item, _cut_into_batches(item[:2], span))
 
     def split(self, item: Piece, parts: list[Span]) -> None:
         """Replace a piece by its parts. One that has changed is left for `compare` to find."""

@@ -16,15 +16,16 @@ from xxhash import xxh3_128_digest as digest
 
 from memotable.detect.backoff import Backoff
 from memotable.detect.base import DetectorLostError
-from memotable.detect.digest import PIECE, DigestDetector, cut_into_batches, is_too_long
+from memotable.detect.digest import PIECE, DigestDetector, is_too_long
 from memotable.detect.registry import PINNED
 from memotable.detect.watch import WatchDetector
 from memotable.driver.base import Driver
 from memotable.host import Span
 from memotable.host.image import CopyPlan, Image
-from memotable.host.memory import bytes_at, merge, subtract
+from memotable.host.mappings import backing
+from memotable.host.memory import PAGE, bytes_at, merge, subtract
 from memotable.host.packing import digest_pieces, pack
-from memotable.host.ranges import RangeSet, clip, total
+from memotable.host.ranges import RangeSet, clip, round_out, total
 from memotable.sizes import KiB, MiB
 
 # Below this, hashing is as quick as asking the kernel.
@@ -74,6 +75,7 @@ class Monitor:
         "_digests",
         "_driver",
         "_image",
+        "_is_file",
         "_nbytes",
         "_recheck",
         "_watch",
@@ -88,6 +90,7 @@ class Monitor:
         self._image = image
         self._bounds = bounds  # The owner's addresses, which one watch covers.
         self._can_split = can_split  # A watch splits the mapping that it lies in.
+        self._is_file: bool | None = None  # The kernel is asked only when this matters.
         self._digests = DigestDetector(image)
         self._watch: WatchDetector | None = None
         self._armed: Span | None = None  # The last check has just re-armed this range.
@@ -158,6 +161,8 @@ class Monitor:
                 return None
             if not self._image.plain or is_too_long(stop - start, span):
                 return None
+            if self._readable(span, (start, stop)) != (start, stop):
+                return None
             pieces.append((start, stop, known))
             if start <= low:
                 low = stop
@@ -207,6 +212,10 @@ class Monitor:
         digests = self._digests
         if not (items := digests.pieces.overlapping(span)):
             return
+        for start, stop, _ in {items[0], items[-1]}:
+            if (part := self._readable(span, (start, stop))) != (start, stop):
+                digests.track([part, *subtract((start, stop), [part])])
+                items, self._recheck = digests.pieces.overlapping(span), None
         if unrecorded := [(start, stop) for start, stop, known in items if known is None]:
             digests.record(unrecorded, read_back(unrecorded))
             self._explain(mode, total(unrecorded))
@@ -219,6 +228,22 @@ class Monitor:
             self.invalidate(piece)
         if self._watch is None or nbytes >= SMALL:  # A watch's two ends are not worth counting.
             self.hashed += nbytes if armed else digests.hashed - before
+
+    def _readable(self, span: Span, piece: Span) -> Span:
+        """The part of a piece that a check of `span` may read on the host.
+
+        A file may have been cut short since the piece was sent, and reading past its end kills the
+        process. So the piece is cut, and its parts get their digests from the device.
+        """
+        image = self._image
+        if image.plain:
+            span = image.offsets(round_out(image.addresses(span), PAGE))
+        if (part := clip(piece, span)) == piece:
+            return piece
+        if self._is_file is None:
+            kind = backing(self._bounds)
+            self._is_file = kind is not None and kind.file
+        return part if self._is_file else piece
 
     def _hand_over(self, span: Span) -> list[Span]:
         """As `DigestDetector.changed`. Afterwards only what the watch cannot cover has digests."""
@@ -251,19 +276,11 @@ class Monitor:
 
     # Sending
 
-    def plan(
-        self,
-        spans: list[Span],
-        mode: str,
-        fresh: bool,
-        can_read_back: bool,
-        batch: Span | None = None,
-    ) -> CopyPlan:
+    def plan(self, spans: list[Span], mode: str, fresh: bool, can_read_back: bool) -> CopyPlan:
         """Start to track `spans`, which are about to be sent. `commit` must follow the copy.
 
         They are `fresh` if nothing suggests that they will be asked for again. With
         `can_read_back`, a check could read the device's copy without waiting for the user's work.
-        `batch` is the range that was asked for, which `spans` may reach beyond.
         """
         self._recheck = None
         image, nbytes, first = self._image, total(spans), not self.valid
@@ -284,8 +301,7 @@ class Monitor:
             ends = [end for span in spans for end in subtract(span, [covered])]
             inner = [(a, b) for a, b in (clip(span, covered) for span in spans) if a < b]
             return CopyPlan(image, inner, self._digests.track(ends))
-        parts = spans if batch is None else cut_into_batches(spans, batch)
-        pieces = self._digests.track(parts)
+        pieces = self._digests.track(spans)
         # Digests need a staged copy, and the driver is quicker at reading these by itself.
         reads_pinned = fresh and image.plain and self.reason == PINNED and mode != "paranoid"
         if nbytes >= SMALL and (reads_pinned or (can_wait and nbytes < _HASH_AT_ONCE)):
@@ -351,7 +367,7 @@ class Monitor:
     def _start_watching(self) -> None:
         if (cause := why_only_digests(self._driver)) is not None:
             raise DetectorLostError(cause)
-        if not self._can_split:
+        if not self._can_split and (kind := backing(self._bounds)) is not None and kind.anonymous:
             raise DetectorLostError("a mapping that may be resized")
         self._recheck = None
         self._watch = WatchDetector(self._image, self._bounds, self._driver.pinned_span)

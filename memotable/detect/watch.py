@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from memotable.detect.base import Detector, DetectorLostError
+from memotable.detect.direct_io import why_writes_may_be_unseen
 from memotable.detect.regions import Region, probe_points
 from memotable.detect.registry import PINNED, registry
 from memotable.detect.userfaultfd import KernelError
@@ -66,8 +67,7 @@ class WatchDetector(Detector):
 
     def track(self, spans: list[Span]) -> list[Span]:
         if spans:
-            # Protecting a part of a huge page would split it.
-            pages = round_out(self._image.addresses((spans[0][0], spans[-1][1])), HUGE_PAGE)
+            pages = round_out(self._image.addresses((spans[0][0], spans[-1][1])), PAGE)
             self._rearm(pages, first_time=True)
             for span in spans:
                 self._pending_dirty.replace(span)
@@ -130,7 +130,7 @@ class WatchDetector(Detector):
         for region, part in self._parts(pages):
             try:
                 if first_time:
-                    region.note_huge_pages(part)
+                    region.note_huge_pages(clip(round_out(part, HUGE_PAGE), region.span))
                 runs = region.rearm(part)
             except KernelError:
                 region.lost = _SCAN_FAILED
@@ -140,6 +140,8 @@ class WatchDetector(Detector):
             if (pinned := next(filter(self._is_pinned, points), None)) is not None:
                 registry.pins_found.append(pinned)
                 region.lost = PINNED
+            elif len(runs) and (cause := why_writes_may_be_unseen()) is not None:
+                region.lost = cause
 
     def _read_logs(self) -> None:
         for region in self._regions:

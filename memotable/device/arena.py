@@ -50,9 +50,6 @@ class Arena:
     def _live(self) -> list[Slab]:
         return [slab for slab in list(self.slabs) if not slab.lost]
 
-    def longest_tail(self) -> int:
-        return max([slab.tail_bytes for slab in self._live()], default=0)
-
     def find(self, nbytes: int, stream: Stream) -> Piece | None:
         """In relaxed mode: a piece of a slab that exists already."""
         for slab in reversed(list(self.slabs)):

@@ -19,18 +19,21 @@ _LOOPED_OVER = 64 * MiB
 
 
 class _Sighting:
-    __slots__ = ("admitted", "pause", "reached", "sample", "wait", "wasted")
+    __slots__ = ("admitted", "first", "pause", "reached", "sample", "wait", "wasted")
 
-    def __init__(self, sample: bytes, reached: Span) -> None:
-        self.sample = sample
-        self.reached = reached  # The addresses between which all its views so far have lain.
+    def __init__(self, view: Span, sample: bytes) -> None:
+        self.first, self.sample = view, sample
+        self.reached = view  # The addresses between which all its views so far have lain.
         self.wasted: list[tuple[Site, Line, int]] = []  # Retract these if it is admitted.
         self.admitted = False  # It was, and has not yet been hit.
         self.pause = self.wait = 0  # In sightings.
 
 
-def _sample(bounds: Span) -> bytes:
-    start, stop = bounds
+def _sample(view: Span) -> bytes:
+    """The rest of the view's owner must not be read: it may lie beyond the end of a file."""
+    start, stop = view
+    if stop - start < 8:
+        return b""
     words = bytes_at(start, stop - (stop - start) % 8).cast("Q")
     step = len(words) // _SAMPLES | 1
     return words[step // 2 :: step].tobytes()
@@ -39,8 +42,8 @@ def _sample(bounds: Span) -> bytes:
 class AdmissionFilter:
     """Holds no reference to any array, not even a weak one.
 
-    Temporaries reuse ids and addresses, so a repeat is an owner's addresses plus a few sampled
-    words. That is only a hint for admission. Hits are proved by the table.
+    Temporaries reuse ids and addresses, so a repeat is an owner's addresses plus a few words
+    sampled from its first view. That is only a hint for admission. Hits are proved by the table.
     """
 
     def __init__(self, waste: Waste, lock: threading.RLock) -> None:
@@ -51,13 +54,14 @@ class AdmissionFilter:
 
     def admit(self, bounds: Span, view: Span, nbytes: int, line: Line) -> bool:
         """Whether an owner without a mirror should get one. If not, the upload counts as waste."""
-        sample = _sample(bounds)
+        sample = _sample(view)
         with self._lock:
-            if (download := self._downloads.pop(bounds, None)) and download[0] == sample:
+            download = self._downloads.pop(bounds, None)
+            if download and (view != bounds or download[0] == sample):
                 download[1].returned += 1
             seen = self._seen.get(bounds)
-            if seen is None or seen.sample != sample:
-                seen = self._seen[bounds] = _Sighting(sample, view)
+            if seen is None or (view == seen.first and sample != seen.sample):
+                seen = self._seen[bounds] = _Sighting(view, sample)
                 if len(self._seen) > _REMEMBERED:
                     self._seen.popitem(last=False)
             elif not overlap(view, seen.reached) and bounds[1] - bounds[0] < _LOOPED_OVER:

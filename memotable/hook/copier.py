@@ -21,6 +21,7 @@ from memotable.hook.copies import Copy, DeclinedError, Download, Source, Upload
 from memotable.hook.policy import Account, Policy
 from memotable.hook.rests import Rest, Rests
 from memotable.host.mappings import backing
+from memotable.host.ranges import clip
 from memotable.interrupts import ignoring, reraise_interrupt
 from memotable.traffic import Direction, Line, Reason, traffic
 
@@ -101,7 +102,7 @@ class Copier:
 
         def plan(call: Call, store: Store) -> Upload | None:
             call.reason = self._why_uncached(call, store, source)
-            if call.reason is None or self._takes_engine(call, library, "upload", source.start):
+            if call.reason is None or self._takes_engine(call, library, "upload", source.view[0]):
                 return Upload(store, source, cached=call.reason is None)
             if (context := call.policy.context) is not None:
                 count_uncached(store, context, source.nbytes)
@@ -265,7 +266,7 @@ class Copier:
     # The table
 
     def _why_uncached(self, call: Call, store: Store, source: Source) -> Reason | None:
-        owner, bounds, start, nbytes = source
+        owner, bounds, view, nbytes = source
         mapped = (known := self._mapped.get(id(owner))) is not None and known() is owner
         if (mapped or _hits_hash(store)) and not costs.hashing_pays(nbytes):
             return Reason.MAPPED if mapped else Reason.HASHING
@@ -275,7 +276,7 @@ class Copier:
             return Reason.NEVER_PAYS
         if call.policy.stake > costs.MOST_AT_STAKE and nbytes < costs.SURE_WIN:
             return Reason.GRADUAL
-        if not self._admission.admit(bounds, (start, start + nbytes), nbytes, call.line):
+        if not self._admission.admit(bounds, clip(view, bounds), nbytes, call.line):
             return Reason.NEW
         # Asking the kernel takes time, so it waits until an owner has been admitted.
         if not mapped and (kind := backing(bounds)) is not None and not kind.anonymous:

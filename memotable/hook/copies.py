@@ -15,7 +15,7 @@ from memotable.host import Array, Span
 from memotable.host.image import Image
 from memotable.host.inputs import owner_of
 from memotable.host.layout import Layout
-from memotable.host.memory import address
+from memotable.host.memory import address, extent
 from memotable.traffic import Reason
 from memotable.transfer.copies import send_whole
 
@@ -36,12 +36,12 @@ class Source(NamedTuple):
 
     owner: object
     bounds: Span  # The owner's addresses.
-    start: int
+    view: Span  # Those between which the array's elements lie.
     nbytes: int
 
     @classmethod
     def of(cls, a: Array) -> "Source":
-        return cls(*owner_of(a), address(a), a.nbytes)
+        return cls(*owner_of(a), extent(a), a.nbytes)
 
 
 def in_context(runtime: Runtime, device: int | None, work: Callable[[Context], T]) -> T:

@@ -266,7 +266,7 @@ class TorchAdapter(Adapter):
         if direction == "download":
             return partial(self.copier.download, self, source.nbytes, ours, stock)
         owner, bounds = owner_of_storage(source.untyped_storage())
-        found = Source(owner, bounds, source.data_ptr(), source.nbytes)
+        found = Source(owner, bounds, tensors.extent_of(source), source.nbytes)
         return partial(self.copier.upload, self, found, ours, stock)
 
     # What cannot be matched

@@ -1,5 +1,6 @@
 """What kind of mapping an address range lies in."""
 
+import ctypes
 import errno
 import os
 import struct
@@ -15,7 +16,8 @@ if sys.platform == "linux":
 
 _QUERY = struct.Struct("9Q4I2Q")  # struct procmap_query, Linux 6.11
 _PROCMAP_QUERY = 3 << 30 | _QUERY.size << 16 | ord("f") << 8 | 17
-_WRITABLE, _SHARED = 2, 8
+_WRITABLE, _SHARED, _OR_NEXT = 2, 8, 16
+_LONGEST_NAME = 4096
 
 
 class Backing(NamedTuple):
@@ -44,6 +46,36 @@ def backing(span: Span) -> Backing | None:
     return Backing(all(anonymous), all(writable), any(file))
 
 
+def has_shared_mapping(name: bytes) -> bool:
+    """Whether the name of any shared mapping starts like this. It may raise OSError."""
+    fd = atomic(os.open, "/proc/self/maps", os.O_RDONLY)
+    try:
+        return any(each.startswith(name) for each in _shared_names(fd))
+    finally:
+        os.close(fd)
+
+
+def _shared_names(fd: int) -> Iterator[bytes]:
+    start, name = 0, ctypes.create_string_buffer(_LONGEST_NAME)
+    while True:
+        fields = _QUERY.size, _SHARED | _OR_NEXT, start, *[0] * 8, len(name), 0
+        query = bytearray(_QUERY.pack(*fields, ctypes.addressof(name), 0))
+        try:
+            fcntl.ioctl(fd, _PROCMAP_QUERY, query)
+        except OSError as error:
+            reraise_interrupt(error)
+            if error.errno != errno.ENOENT:  # The kernel is too old for the query.
+                lines = (line.split(maxsplit=5) for line in _lines(fd))
+                yield from (line[5] for line in lines if len(line) > 5 and b"s" in line[1])
+            return
+        yield name.value
+        start = _QUERY.unpack(query)[4]
+
+
+def _lines(fd: int) -> list[bytes]:
+    return b"".join(iter(lambda: os.read(fd, 1 << 16), b"")).splitlines()
+
+
 def _query(fd: int, start: int, stop: int) -> Iterator[Backing]:
     while start < stop:
         query = bytearray(_QUERY.size)
@@ -55,7 +87,7 @@ def _query(fd: int, start: int, stop: int) -> Iterator[Backing]:
 
 
 def _parse(fd: int, start: int, stop: int) -> Iterator[Backing]:
-    for line in b"".join(iter(lambda: os.read(fd, 1 << 16), b"")).splitlines():
+    for line in _lines(fd):
         bounds, mode, _, _, inode = line.split(maxsplit=5)[:5]
         low, high = (int(bound, 16) for bound in bounds.split(b"-"))
         if low <= start < high:

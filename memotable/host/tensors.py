@@ -39,12 +39,23 @@ def is_plain_tensor(obj: Any) -> bool:
     return obj.is_cpu and obj.layout is torch.strided and not (in_a_graph or lazy)
 
 
+def _reach(tensor: Any) -> int:
+    """The bytes from its first element to the end of its last. No tensor has a negative stride."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((length - 1) * stride for length, stride in axes)
+    nbytes: int = (last + 1) * tensor.element_size()
+    return nbytes
+
+
+def extent_of(tensor: Any) -> Span:
+    """The addresses between which a tensor with at least one element lies."""
+    return (start := tensor.data_ptr()), start + _reach(tensor)
+
+
 def fits_its_storage(tensor: Any) -> bool:
     """A storage can shrink under its tensors. Sharded models free it and keep the shape."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((length - 1) * stride for length, stride in axes)
-    needed: int = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return needed <= int(tensor.untyped_storage().nbytes())
+    needed = tensor.storage_offset() * tensor.element_size() + _reach(tensor)
+    return not tensor.numel() or bool(needed <= tensor.untyped_storage().nbytes())
 
 
 def dtype_of(tensor: Any) -> np.dtype[Any]:

@@ -274,13 +274,6 @@ def test_busy_streams_do_not_each_add_an_eighth(gpu, cache):
     assert used(gpu) - before < before
 
 
-def test_reading_ahead_fills_each_slab(gpu, cache):
-    x = random(16 * GRANULE)
-    fill(cache, x.reshape(256, -1))
-    assert counts(cache)[1] < 100
-    assert used(gpu) == x.nbytes
-
-
 def test_the_number_of_slabs_is_bounded(gpu, cache, monkeypatch):
     monkeypatch.setattr(arena, "_MOST_SLABS", 3)
     fill(cache, xs := arrays(5, GRANULE))

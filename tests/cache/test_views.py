@@ -145,23 +145,6 @@ def test_views_that_come_first_fill_the_mirror(table, how, order):
     assert table.stats().peak_bytes <= 1.1 * x.nbytes
 
 
-def test_a_run_of_batches_is_read_ahead_by_a_sixteenth_at_most(table):
-    x = random(32 * MiB).reshape(512, -1)
-    for count, batch in enumerate(x[:400], 1):
-        table.asarray(batch)
-        assert sent(table) <= count * batch.nbytes * 17 / 16
-    stats = table.stats()
-    assert stats.misses < 80
-    assert stats.bytes_saved == 0  # Nothing has been asked for twice.
-
-
-def test_trust_reads_nothing_ahead(table):
-    x = random(4 * MiB).reshape(64, -1)
-    for index, batch in enumerate(x):
-        batch[:] = index
-        same(table.asarray(batch, validate="trust"), batch)
-
-
 def test_a_slice_of_a_huge_array_costs_a_slice(emulator):
     x = np.zeros(3 << 30, np.uint8)
     with MemoTable(backend=emulator) as table:
@@ -185,14 +168,15 @@ def test_columns_are_sent_alone_until_the_whole_is_cheaper(table):
 
 
 @pytest.mark.parametrize("how", ["asarray", "shared"])
-def test_tiny_rows_take_few_extents(table, how):
+def test_tiny_rows_take_a_bounded_number_of_extents(table, how, monkeypatch):
+    monkeypatch.setattr("memotable.cache.fill._MANY_EXTENTS", 50)
     x = random(512 * KiB).reshape(-1, 4)
-    for index in np.random.default_rng(0).integers(0, len(x), 1500):
-        d = getattr(table, how)(x[index])
-    same(d, x[index])
+    for index in np.random.default_rng(0).integers(0, len(x), 500):
+        same(getattr(table, how)(x[index]), x[index])
     [mirror] = table._store.entries()
-    assert len(mirror.owned) < 50
-    assert table.stats().misses < 50
+    assert 50 <= len(mirror.owned) < 55
+    call(table, x)
+    assert call(table, x[7]) == HIT
 
 
 def test_many_extents_are_joined_when_one_call_needs_them_all(table):

@@ -16,11 +16,10 @@ def hashed_by_hit(table, a):
 
 
 @pytest.mark.parametrize("nbytes", [20_000, 300 * KiB, MiB])
-def test_batches_that_were_read_ahead_hash_only_themselves(table, nbytes):
+def test_batches_hash_only_themselves(table, nbytes):
     batches = random(80 * nbytes).reshape(80, -1)
     for batch in batches:
         table.asarray(batch)
-    assert table.stats().hits > 0  # These were read ahead.
     assert {hashed_by_hit(table, batch) for batch in batches} == {nbytes}
 
 

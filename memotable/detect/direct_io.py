@@ -1,0 +1,73 @@
+"""Whether a device may be writing to this process's memory behind the write watch.
+
+The kernel pins pages for direct I/O, for io_uring's buffers and for RDMA. Taking a pin counts as a
+write, but the device's writes cause no fault. So a page may be trusted only if it was not pinned
+at the moment when it was protected. Linux does not say which pages are pinned. It does show the
+means of pinning them, and while the process has any of those, digests are used.
+"""
+
+import errno
+import os
+import re
+import sys
+
+from memotable.host.mappings import has_shared_mapping
+from memotable.interrupts import atomic, reraise_interrupt
+
+if sys.platform == "linux":
+    import fcntl
+
+_QUEUES = {
+    "anon_inode:[io_uring]": "the process uses io_uring",
+    "anon_inode:[vfio-device]": "the process drives a device through VFIO",
+}
+_PINNED_KB = re.compile(rb"^VmPin:\s*[1-9]", re.MULTILINE)
+
+
+def why_writes_may_be_unseen() -> str | None:
+    """Ask this after protecting pages, and before reading them.
+
+    A pin that is taken later marks its pages as written, and one that has ended by now has
+    finished writing.
+    """
+    try:
+        return _search_descriptors() or _search_counters()
+    except OSError as error:
+        reraise_interrupt(error)
+        return f"direct I/O cannot be ruled out ({error.strerror})"
+
+
+def _search_descriptors() -> str | None:
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            flags = fcntl.fcntl(int(name), fcntl.F_GETFL)
+            if flags & os.O_DIRECT and flags & os.O_ACCMODE != os.O_WRONLY:
+                return "the process has a file open for direct reads"
+            # All that comes from `open` has O_LARGEFILE too, which spares most of the links.
+            is_candidate = flags & ~os.O_NONBLOCK == os.O_RDWR
+            if is_candidate and (cause := _QUEUES.get(os.readlink(f"/proc/self/fd/{name}"))):
+                return cause
+        except OSError as error:  # It may have been closed since, as the listing's own has.
+            if error.errno not in (errno.EBADF, errno.ENOENT):
+                raise
+    return None
+
+
+def _search_counters() -> str | None:
+    if _PINNED_KB.search(_read("/proc/self/status")):
+        return "the process has memory pinned for a device, as by RDMA"
+    # A read through Linux AIO goes on after its file has been closed. The count is the whole
+    # system's, and is quicker to get than the mappings.
+    try:
+        may_use_aio = int(_read("/proc/sys/fs/aio-nr")) > 0
+    except FileNotFoundError:
+        may_use_aio = True
+    return "the process uses Linux AIO" if may_use_aio and has_shared_mapping(b"/[aio]") else None
+
+
+def _read(path: str) -> bytes:
+    descriptor = atomic(os.open, path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 20)
+    finally:
+        os.close(descriptor)
