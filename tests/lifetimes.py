@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import threading
+from unittest import mock
 
 import numpy as np
 from support import host, pointer
 
 from memotable.backends import get_backend
+from memotable.cache import loans
 from memotable.device.release import reaper
 from memotable.testing import EmulatedBackend
 
@@ -106,6 +108,28 @@ def read_later(backend, stream, d, into):
     backend.driver.copy_on_device(
         pointer(into), pointer(d), d.nbytes, getattr(stream, "ptr", stream)
     )
+
+
+def scribble(backend, d, offset):
+    """Change one byte of a device array, as a kernel could, whatever its flags say."""
+    driver, byte = backend.driver, np.empty(1, np.uint8)
+    driver.synchronize_context()
+    driver.copy_to_host(byte.ctypes.data, pointer(d) + offset, 1, 0)
+    byte ^= 0x40
+    driver.copy_to_device(pointer(d) + offset, byte.ctypes.data, 1, 0)
+    driver.synchronize_stream(0)
+
+
+def unchecked_loans():
+    """A hit on lent memory waits for its streams, which would hide how the device orders them.
+
+    In this scope it does not, as under trust, though changes on the host are still found.
+    """
+
+    def is_intact(*arguments, **options):  # A Mock would keep its arguments alive.
+        return True
+
+    return mock.patch.object(loans, "is_intact", is_intact)
 
 
 def raw_values(ptr, like, backend=None):

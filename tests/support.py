@@ -88,6 +88,7 @@ class CudaControls:
         self.create_stream = backend.create_stream
         self.mem_info = backend.mem_info
         backend.driver.context_id()
+        backend.driver.can_fingerprint()  # Loading a kernel would wait for a held stream.
         self._flag = self._call(driver.cuMemHostAlloc, 4096, 3)
         self._holds = 0
 

@@ -6,7 +6,8 @@ import inspect
 import threading
 
 import numpy as np
-from lifetimes import Cycle, allocated, read_later, same, squeeze
+from lifetimes import Cycle, allocated, read_later, same, scribble, squeeze, unchecked_loans
+from support import pointer
 
 import memotable
 from memotable.device.block import State
@@ -93,6 +94,7 @@ class Model:
         self.hosts = [self._new_host(n) for n in range(4)]
         self.results = []  # (array or buffer, its values, place)
         self.answers = self.writes = 0
+        self.spoiled = False  # Some entry may hold a write that no call has found yet.
 
     def _new_host(self, n):
         return np.arange((400 * (n + 1) + 1000) * self.scale, dtype=np.int32).reshape(-1, 20).copy()
@@ -149,10 +151,39 @@ class Model:
         if keep:
             self.results.append((result, a.copy(), self.place))
 
-    def insert(self, index):
+    def insert(self, index, keep=False):
         a = self.hosts[index]
         if (copy := self._call(memotable.upload, a, backend=self.emulator)) is not None:
             self._call(self.table.insert, a, copy)
+            if keep:
+                self.results.append((copy, a.copy(), self.place))
+
+    def spoil(self, number, position):
+        """Write to a result. Only the arrays that are over that very byte may change."""
+        if not self.results:
+            return
+        arrays = [getattr(result, "array", result) for result, *_ in self.results]
+        target = arrays[number := number % len(arrays)]
+        offset = position * self.scale * 7 % target.nbytes
+        with self.emulator.use_context(self.contexts[self.results[number][2]]):
+            scribble(self.emulator, target, offset)
+        for array, (_, values, _) in zip(arrays, self.results, strict=True):
+            if 0 <= pointer(target) + offset - pointer(array) < array.nbytes:
+                values[...] = array
+        self.spoiled = True
+
+    def request_and_spoil(self, how, index, view, stream, position, **options):
+        """The same request follows at once, as it seldom would by chance."""
+        self.request(how, index, view, stream, True, **options)
+        self.spoil(-1, position)
+        self.request(how, index, view, stream, False, **options)
+
+    def _without_waits(self):
+        """For steps that hold a stream. With no write left to find, loans need no check."""
+        if self.spoiled:
+            self.table.clear()
+            self.spoiled = False
+        return unchecked_loans()
 
     def write(self, index, position):
         self.writes += 1
@@ -217,7 +248,8 @@ class Model:
         """While a reader is queued, its array is dropped and the entry changed and discarded."""
         emulator, a, on = self.emulator, self.hosts[index], self._stream(stream)
         expected, seen = a.copy(), np.zeros_like(a)
-        with emulator.use_context(self.contexts[self.place]), emulator.hold(on):
+        unchecked = self._without_waits()
+        with emulator.use_context(self.contexts[self.place]), emulator.hold(on), unchecked:
             if (d := self._call(self.table.shared, a, stream=on)) is None:
                 return
             self.answers += 1
@@ -231,10 +263,11 @@ class Model:
     def slow_copy(self, index, stream, other):
         """While a copy is queued, its entry is squeezed, refreshed and discarded."""
         emulator, a, on = self.emulator, self.hosts[index], self._stream(stream)
+        unchecked = self._without_waits()
         for _ in range(2):  # A read-back would wait for the held stream, so it is done now.
             self.answers += self._call(self.table.asarray, a) is not None
         before = a.copy()
-        with emulator.use_context(self.contexts[self.place]), emulator.hold(on):
+        with emulator.use_context(self.contexts[self.place]), emulator.hold(on), unchecked:
             old = self._call(self.table.asarray, a, stream=on)
             self.squeeze()
             self.write(index, 2)
@@ -247,6 +280,7 @@ class Model:
     def slow_refresh(self, index, stream, rows):
         """While a refresh is queued, the result that it copies from is dropped."""
         emulator, a, on = self.emulator, self._rows(index, rows), self._stream(stream)
+        unchecked = self._without_waits()
         old = self._call(self.table.shared, a)
         self.answers += old is not None
         self.writes += 1
@@ -254,7 +288,7 @@ class Model:
         with emulator.use_context(self.contexts[self.place]):
             # A read-back would wait for the held stream, so it is done now.
             self._call(self.table.lookup, a)
-            with emulator.hold(on):
+            with emulator.hold(on), unchecked:
                 new = self._call(self.table.shared, a, stream=on)
                 self.answers += new is not None
                 del old

@@ -8,9 +8,11 @@ import numpy as np
 
 from memotable.device.allocation import Allocation
 from memotable.device.block import Block
+from memotable.driver.fingerprint import CELL_BYTES
 from memotable.frameworks.base import DeviceArray
 from memotable.host import Span
 from memotable.host.layout import Layout
+from memotable.host.ranges import RangeSet
 
 if TYPE_CHECKING:
     from memotable.cache.mirror import Mirror
@@ -18,7 +20,21 @@ if TYPE_CHECKING:
 ALIGNMENT = 256  # That of every shared result.
 SMALLEST_WINDOW = 16  # A window covers at least one part in this many of its extent.
 # Windows are leased in cells of this share of an extent, which bounds the number of leases.
+# Each is a whole number of the cells that are fingerprinted.
 _CELLS = 64
+
+
+class Loan:
+    """The cells of an extent that others may have written to: see loans.py."""
+
+    __slots__ = ("cells", "for_good", "now", "then")
+
+    def __init__(self, for_good: bool) -> None:
+        self.cells = RangeSet()  # These are their numbers.
+        self.for_good = for_good  # The memory was inserted, so its first owner can still reach it.
+        # These are the addresses of the cells' fingerprints when they were lent, and at the last
+        # check. They are 0 if the driver can take none.
+        self.then = self.now = 0
 
 
 class Extent:
@@ -30,6 +46,7 @@ class Extent:
         "charged",
         "generation",
         "last_use",
+        "loan",
         "mirror",
         "start",
         "stop",
@@ -44,6 +61,7 @@ class Extent:
         # Only a derived result has this: the monitor's generation that it was made from.
         self.generation: int | None = None
         self.last_use = time.monotonic()
+        self.loan: Loan | None = None
         # The leases by the range that they cover. None while only the whole has been lent.
         self._windows: dict[Span, weakref.ref[Any]] | None = None
 
@@ -94,7 +112,7 @@ class Extent:
         if self._windows is None:
             whole, earlier = (self.start, self.stop), self.lease()
             self._windows = {} if earlier is None else {whole: weakref.ref(earlier)}
-        cell = -(-self.nbytes // _CELLS)
+        cell = -(-self.nbytes // (_CELLS * CELL_BYTES)) * CELL_BYTES
         start, stop = (
             span[0] - (span[0] - self.start) % cell,
             span[1] + (self.start - span[1]) % cell,

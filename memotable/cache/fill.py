@@ -1,5 +1,6 @@
 """Bringing a range of a mirror up to date: which extents to make, and what to send to them."""
 
+from memotable.cache import loans
 from memotable.cache.extents import Extent
 from memotable.cache.mirror import Mirror
 from memotable.cache.results import copy_part
@@ -155,12 +156,12 @@ class Fill:
         """Send what is missing of `span` in place, unless somebody could tell."""
         if not (stale := self._stale(span)):
             return True
-        allocation = extent.allocation
-        lent = merge(extent.lent())
-        if allocation.source is not None or any(overlap(w, part) for w in lent for part in stale):
+        lent, is_inserted = merge(extent.lent()), extent.loan is not None and extent.loan.for_good
+        if is_inserted or any(overlap(w, part) for w in lent for part in stale):
             return False
-        if not allocation.follow_uses(self._stream):
+        if not extent.allocation.follow_uses(self._stream):
             return False
+        loans.prepare_overwrite(extent, stale, self._stream, self._mode)
         self._send(extent, stale, self._stream, fresh=False)
         return True
 
@@ -180,12 +181,22 @@ class Fill:
         for start, stop, old in kept:
             copy = old, (start, stop), extent.base + start, stream
             extent.allocation.write(stream, copy_part, *copy)
+        try:
+            self._check_sources(kept, stream)
+        except loans.SpoiledError:
+            mirror.release(extent)
+            raise
         mirror.install(extent, replaced)
         if spans:
             self._send(extent, spans, stream, fresh=not (parts or self.reused))
         for old in {old for *_, old in parts} - replaced if compact else ():
             self._compact(old)
         return extent
+
+    def _check_sources(self, copied: list[tuple[int, int, Extent]], stream: Stream) -> None:
+        for old in {old for *_, old in copied}:
+            spans = [(start, stop) for start, stop, source in copied if source is old]
+            loans.check_source(old, spans, stream, self._mode)
 
     def _compact(self, extent: Extent) -> None:
         """Move the rest out of an extent of which newer ones have taken over more than half."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from memotable.cache import loans
 from memotable.cache.budget import ContendedError
 from memotable.cache.extents import Extent
 from memotable.cache.fill import allocate
@@ -159,10 +160,10 @@ def _check_pointer(context: Context, ptr: int, layout: Layout) -> int:
 
 def _adopt(store: Store, extent: Extent, ptr: int, source: Any, stream: Stream) -> None:
     context = extent.mirror.context
-    written = context.mark(stream.handle)  # This is the last step that can fail.
-    resource = None
-    if source is None:
+    extent.allocation = allocation = Allocation(context, None, ptr, extent.nbytes, stream, source)
+    allocation.written = context.mark(stream.handle)
+    loans.record(extent, (extent.start, extent.stop), stream, for_good=True)
+    if source is None:  # Until here a failure leaves the pointer the caller's.
         resource = DriverResource(store.backend)
         resource.adopt(context, ptr)
-    extent.allocation = Allocation(context, resource, ptr, extent.nbytes, stream, source)
-    extent.allocation.written = written
+        allocation.adopt(resource, ptr, extent.nbytes)

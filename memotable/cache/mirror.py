@@ -49,6 +49,7 @@ class Mirror:
         "owner",
         "protected",
         "site",
+        "unchecked",
         "useful",
         "written",
     )
@@ -71,6 +72,7 @@ class Mirror:
         self.owned: dict[Extent, None] = {}  # All that the budget counts for this mirror.
         self.derived: dict[Hashable, Extent] | None = None  # See derived.py.
         self.written: tuple[Span, ...] = ()  # We wrote these addresses. The table's lock guards it.
+        self.unchecked = False  # Under trust, lent bytes have been copied within it: see loans.py.
         # The rest is for reports.
         self.layout = layout  # That of the last upload, as is `site`.
         self.site: Site = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from memotable import events
-from memotable.cache import derived, results
+from memotable.cache import derived, loans, results
 from memotable.cache.budget import ContendedError
 from memotable.cache.counting import count_hit, count_uncached, count_upload
 from memotable.cache.extents import Extent
@@ -183,6 +183,9 @@ class Request:
     def _serve(self, mirror: Mirror) -> Outcome:
         span, want = self.route.span, self._want
         allowance = self._allowance
+        if mirror.unchecked and self._mode != "trust":
+            self._store.drop(mirror, "replace")
+            return Outcome.RETRY
         if self._uploads and self._is_too_dear_to_check(mirror):
             return Outcome.DECLINED
         missing = self._check(mirror, allowance)
@@ -205,10 +208,14 @@ class Request:
                 self._share(mirror, fill)
             elif want is Want.PRESENCE:
                 results.confirm(mirror, span, self._stream)
+                self._check_loans(mirror)
             else:
                 if missing or len(parts) > 1:
                     fill.in_parts(join=self.route.gather is not None)
                 self._deliver(mirror, fill, self._ptr)
+                self._check_loans(mirror)
+        except loans.SpoiledError as error:
+            return self._repair(mirror, error.extent)
         except OutOfMemoryError as error:  # This leaves the mirror whole.
             if isinstance(error, ContendedError):
                 return Outcome.RETRY
@@ -235,6 +242,29 @@ class Request:
         if fill.sent and not refreshed and isinstance(record := mirror.owner, Owner):
             self._settle_credit(record, mirror, fill.sent)
         return Outcome.DONE
+
+    def _check_loans(self, mirror: Mirror) -> None:
+        """Raise SpoiledError if the range, which has just been read, was lent and then written."""
+        for start, stop, extent in mirror.extents.within(self.route.span):
+            if not self._is_intact(extent, (start, stop), reading=True):
+                raise loans.SpoiledError(extent)
+
+    def _is_intact(self, extent: Extent, span: Span, reading: bool) -> bool:
+        return self._mode == "trust" or loans.is_intact(extent, [span], self._stream, reading)
+
+    def _repair(self, mirror: Mirror, spoiled: Extent) -> Outcome:
+        """Whoever wrote to an extent keeps it. The mirror gets its range from the host again."""
+        if self._want is not Want.COPY:
+            self.result = None
+        self._report_write(spoiled)
+        mirror.remove(spoiled)
+        return Outcome.RETRY
+
+    def _report_write(self, extent: Extent) -> None:
+        if extent.loan is not None and extent.loan.then:  # Otherwise it only could not be checked.
+            self._expect(self._mode != "paranoid")
+            if events.tracing():
+                self._store.trace("spoil", extent.mirror, ", written on the device")
 
     def _is_too_dear_to_check(self, mirror: Mirror) -> bool:
         """Whether hashing all that a very sparse view reaches would cost more than sending it."""
@@ -293,9 +323,10 @@ class Request:
         dense = route.gather is None and self.layout.nbytes
         if not dense or (extent := fill.as_window(needed=bool(fill.missing))) is None:
             self._derive(mirror, fill)
+        elif self._is_intact(extent, route.span, reading=False):
+            self.result = loans.lend(extent, route.span, self.layout, self._stream)
         else:
-            extent.allocation.record_stream(self._stream)
-            self.result = extent.array(route.span, self.layout)
+            raise loans.SpoiledError(extent)
 
     def _share_again(self, mirror: Mirror) -> bool:
         if (extent := derived.find(mirror, self.route)) is None:
@@ -305,9 +336,11 @@ class Request:
         if lease is None and extent.charged is None:
             return False
         whole = 0, extent.nbytes
-        self.result = extent.array(whole, self.layout)
+        if not self._is_intact(extent, whole, reading=False):
+            self._report_write(extent)
+            return False
+        self.result = loans.lend(extent, whole, self.layout, self._stream)
         del lease
-        extent.allocation.record_stream(self._stream)
         with self._store.lock:
             mirror.lru.touch(extent)
         if self._mode == "paranoid" and extent.nbytes:
@@ -333,9 +366,16 @@ class Request:
         finally:
             mirror.protect()
         self.result = extent.array(whole, self.layout)  # From now on it is not idle.
-        fill.in_parts(join=self.route.gather is not None)
-        self._deliver(mirror, fill, extent.allocation.ptr)
+        try:
+            fill.in_parts(join=self.route.gather is not None)
+            self._deliver(mirror, fill, extent.allocation.ptr)
+            for start, stop, source in mirror.extents.within(self.route.span):
+                loans.check_source(source, [(start, stop)], stream, self._mode)
+        except loans.SpoiledError:
+            mirror.release(extent)
+            raise
         extent.allocation.note_write(stream)
+        loans.record(extent, whole, stream)
         derived.keep(mirror, self.route, extent)
 
     def _audit(self, mirror: Mirror, skip: list[Span]) -> None:

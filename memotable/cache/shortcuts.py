@@ -6,6 +6,7 @@ means that it takes a `Request` after all.
 """
 
 from memotable import events
+from memotable.cache import loans
 from memotable.cache.counting import count_hit, count_upload
 from memotable.cache.extents import Extent
 from memotable.cache.fill import SMALLEST_PART, allocate, stream_for
@@ -21,14 +22,6 @@ from memotable.host.layout import Layout
 from memotable.locks import take
 
 
-def _deliver(extent: Extent, span: Span, layout: Layout, ptr: int, stream: Stream) -> DeviceArray:
-    if ptr:
-        copy_part(extent, span, ptr, stream)
-        return True
-    extent.allocation.record_stream(stream)
-    return extent.array(span, layout)
-
-
 def hit(
     store: Store, mirror: Mirror, span: Span, layout: Layout, ptr: int, stream: Stream, mode: str
 ) -> DeviceArray | None:
@@ -37,6 +30,8 @@ def hit(
         return None
     try:
         if mirror.protected is not None or mirror.written or events.tracing():
+            return None
+        if mirror.unchecked and mode != "trust":
             return None
         try:
             mirror.protected = EVERYTHING
@@ -47,7 +42,13 @@ def hit(
             # This comes last, since a request would hash the same bytes again.
             if not mirror.monitor.recheck(span, mode):
                 return None
-            result = _deliver(extent := parts[0][2], span, layout, ptr, stream)
+            extent = parts[0][2]
+            if ptr:
+                copy_part(extent, span, ptr, stream)
+            is_checked = extent.loan is not None and mode != "trust"
+            if is_checked and not loans.is_intact(extent, [span], stream, reading=bool(ptr)):
+                return None
+            result = True if ptr else loans.lend(extent, span, layout, stream)
             count_hit(store, mirror, layout.nbytes, extent)
             return result
         except LostError:  # A request will find the same, and start over.
@@ -82,8 +83,11 @@ def first_upload(
             plan = monitor.plan_first(span, mode, not reused, on is not stream)
             digests = allocation.write(on, stager.send, context, plan, allocation.ptr, on)
             monitor.commit(plan, digests)
-            if ptr or extent.can_lend(span):  # A user's resource may not align its blocks.
-                made.append(_deliver(extent, span, layout, ptr, stream))
+            if ptr:
+                copy_part(extent, span, ptr, stream)
+                made.append(True)
+            elif extent.can_lend(span):  # A user's resource may not align its blocks.
+                made.append(loans.lend(extent, span, layout, stream))
         else:
             stager.send_bytes(context, mirror.image.address, nbytes, ptr, stream)
             made.append(True)

@@ -1,5 +1,6 @@
 """An owner's handle on a block of device memory: its leases, and the streams that use it."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -116,11 +117,19 @@ class Allocation:
         result = work(*arguments)
         # A borrowed stream can be followed only now, and no array will use it for this block.
         if stream.borrowed and self.lease() is None:
-            block = self.block
-            block.fence_now(stream)
-            if len(block.fences) > _MOST_FENCES:
-                self.context.driver.call_relaxed(block.pass_fences)
+            self.block.fence_now(stream)
+            self._bound_fences()
         return result
+
+    def add_fence(self, stream: Stream) -> None:
+        """Count the work now on `stream` as a use, whatever becomes of that stream."""
+        fence = self.context.mark(stream.handle)
+        self.block.fences += (fence,)
+        self._bound_fences()
+
+    def _bound_fences(self) -> None:
+        if len(self.block.fences) > _MOST_FENCES:
+            self.context.driver.call_relaxed(self.block.pass_fences)
 
     def write(self, stream: Stream, work: Callable[..., T], *arguments: Any) -> T:
         """Have `work` queue a write on `stream`, which follows all earlier uses."""
@@ -160,19 +169,33 @@ class Allocation:
 
     def follow_uses(self, stream: Stream) -> bool:
         """Order `stream` after the last write and every use. False if some cannot be followed."""
-        block = self.block
         self.record_stream(stream)
+        driver = self.context.driver
+        return self._pass_uses(stream, lambda fence: driver.wait_event(stream.handle, fence))
+
+    def wait_for_uses(self, but: Stream) -> bool:
+        """As `follow_uses`, but the host waits, and not for the work that is queued on `but`."""
+        block, driver = self.block, self.context.driver
+        if self.is_ready_on(but) and len(block.streams) == 1 and not block.fences:
+            return True
+        wait = functools.partial(driver.call_relaxed, driver.synchronize_event)
+        if block.written is not None:
+            wait(block.written)
+        return self._pass_uses(but, wait)
+
+    def _pass_uses(self, but: Stream, wait: Callable[[Event], object]) -> bool:
+        block = self.block
         # An array that is out may be used again on any stream that it was handed out for.
-        users = dict(block.streams) if self.lease() is not None else {}
+        users = dict(block.streams) if self.lease() is not None or self.source is not None else {}
         try:
-            if len(block.streams) > 1:
-                self.context.driver.call_relaxed(block.fence_streams, stream.key)
-            followed = len(block.streams) == 1
+            if block.streams.keys() - {but.key}:
+                self.context.driver.call_relaxed(block.fence_streams, but.key)
+            followed = not block.streams.keys() - {but.key}
         finally:
             block.streams.update(users)
         for fence in block.fences:
-            self.context.driver.wait_event(stream.handle, fence)
-        fences, block.fences = block.fences, ()  # `stream` stands in for them now.
+            wait(fence)
+        fences, block.fences = block.fences, ()
         self.context.spare_events.extend(fences)
         return followed
 

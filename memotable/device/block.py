@@ -18,6 +18,9 @@ from memotable.device.release import DeathWatch, reaper
 from memotable.driver.base import Event, Stream
 from memotable.errors import leaked, warn_of_leak
 from memotable.interrupts import is_interrupt, reraise_interrupt
+from memotable.sizes import KiB
+
+_SCRATCH_CHUNK = 16 * KiB
 
 
 class State(enum.Enum):
@@ -49,6 +52,7 @@ class Block:
         "owner",
         "ptr",
         "resource",
+        "scratch",
         "source",
         "streams",
         "token",
@@ -64,6 +68,7 @@ class Block:
         self.streams = {stream.key: stream}  # These may have work that uses the block.
         self.fences: tuple[Event, ...] = ()  # These stand in for streams that were let go.
         self.written: Event = None  # This follows the last write.
+        self.scratch: tuple[list[int], int] | None = None  # This is its free list and its address.
         # These three are weak references.
         self.owner: Callable[[], Any] = nobody
         self.lease: Callable[[], Any] = nobody
@@ -83,6 +88,20 @@ class Block:
         self.streams = {}
         if isinstance(self.token, DeathWatch):
             self.token.chore = _free_at_once
+
+    def take_scratch(self, nbytes: int) -> int:
+        """Pinned host memory that work on this block may write. A block takes it at most once.
+
+        It is used again once the block has been freed, and so after all that work.
+        """
+        size, driver = 1 << (nbytes - 1).bit_length(), self.context.driver
+        spare = self.context.spare_scratch.setdefault(size, [])
+        if not spare:
+            start = driver.call_relaxed(driver.host_alloc, chunk := max(size, _SCRATCH_CHUNK))
+            spare += range(start, start + chunk, size)
+        self.scratch = spare, spare[-1]  # No call comes between these two lines.
+        del spare[-1]
+        return self.scratch[1]
 
     def fence_now(self, stream: Stream) -> None:
         if stream.key in self.streams:
@@ -180,6 +199,9 @@ class Block:
         context.device.pending.discard(self)
         context.device.blocks.pop(self, None)
         context.spare_events.extend(filter(None, spare))
+        scratch, self.scratch = self.scratch, None
+        if scratch is not None:
+            scratch[0].append(scratch[1])
 
     def _outlive_context(self) -> None:
         """The context has died. Most blocks went with it, but a pool's must still be freed."""

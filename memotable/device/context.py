@@ -31,6 +31,7 @@ class Context(Reentrant):
         # This is for our own copies and frees. It never waits for a user's work.
         self.stream = Stream(self.driver.create_stream())
         self.spare_events: list[Event] = []
+        self.spare_scratch: dict[int, list[int]] = {}  # See `Block.take_scratch`.
         self.pointers: dict[int, Any] = {}  # the blocks that are ours to free
         # Blocks that wait for a borrowed stream, by its key. The reaper's lock guards it.
         self.deferred: dict[int, dict[Any, None]] = {}

@@ -268,6 +268,18 @@ class Driver(ABC):
         """
 
     @abstractmethod
+    def can_fingerprint(self) -> bool:
+        """As `can_gather`, but for the current context alone."""
+
+    @abstractmethod
+    def fingerprint(self, results: int, src: int, nbytes: int, stream: int) -> None:
+        """Queue the fingerprint of each cell of a range. `results` comes from `host_alloc`."""
+
+    @abstractmethod
+    def host_alloc(self, nbytes: int) -> int:
+        """Pinned host memory that kernels can write. It goes only with the current context."""
+
+    @abstractmethod
     def pin(self, span: Span, read_only: bool) -> None:
         """Pin for all contexts, until `unpin` or the death of the current one."""
 

@@ -7,13 +7,15 @@ import ctypes
 import os
 import time
 import weakref
+from collections.abc import Callable
 from itertools import starmap
 from typing import Any
 
 from cuda.bindings import driver as cu
 
+from memotable.driver import fingerprint, gather
 from memotable.driver.base import ContextInfo, Driver, Event, MemoryModel, Pool, cannot_start
-from memotable.driver.gather import Gather, ptx
+from memotable.driver.gather import Gather
 from memotable.errors import BackendError, OutOfMemoryError
 from memotable.host import Span
 from memotable.host.ram import machine_ram
@@ -62,7 +64,9 @@ _ATOMIC: dict[str, tuple[Any, ...]] = {
     "cuMemFreeAsync": (_WORD, _WORD),
     "cuMemHostRegister_v2": (_WORD, _WORD, _FLAGS),
     "cuMemHostUnregister": (_WORD,),
+    "cuMemHostAlloc": (_OUT, _WORD, _FLAGS),
     "cuEventCreate": (_OUT, _FLAGS),
+    "cuDeviceGetUuid_v2": (ctypes.c_char_p, ctypes.c_int),
 }
 # The calls whose callers make room and try again when the device is full.
 _RETRIED = "cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemPoolCreate", "cuStreamCreate"
@@ -115,6 +119,13 @@ def _set_threshold(pool: Pool, nbytes: int) -> None:
     _call(cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(nbytes))
 
 
+def _launch(kernel: Any, blocks: int, threads: int, parameters: bytes, stream: int) -> None:
+    """Queue a kernel that takes all its parameters as one array of bytes."""
+    pointer = ctypes.c_char_p(parameters)
+    shape = blocks, 1, 1, threads, 1, 1
+    _call(cu.cuLaunchKernel, kernel, *shape, 0, _handle(stream), ctypes.addressof(pointer), 0)
+
+
 def _is_ready(query: Any, subject: object) -> bool:
     (result,) = query(subject)
     if result and result != _Result.CUDA_ERROR_NOT_READY:
@@ -145,7 +156,7 @@ class CudaDriver(Driver):
         super().__init__()
         self._started = False
         self._has_compiler: bool | None = None
-        self._kernels: dict[tuple[int, str, str], Any] = {}  # by context id and words
+        self._kernels: dict[tuple[Any, ...], Any] = {}  # by context id, name and variant
         library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
         functions = [ctypes.cast(library[name], ctypes.c_void_p) for name in _ENGINE_OPERATIONS]
         self._engine_operations = tuple(function.value for function in functions)
@@ -192,7 +203,9 @@ class CudaDriver(Driver):
 
     def device_uuid(self, device: int) -> bytes:
         self._start()
-        return bytes(_call(cu.cuDeviceGetUuid, device).bytes)
+        # The bindings for CUDA 12 call the first version, which gives all MIG slices one UUID.
+        self._change("cuDeviceGetUuid", uuid := ctypes.create_string_buffer(16), device)
+        return uuid.raw
 
     def version(self) -> int:
         return int(_call(cu.cuDriverGetVersion))
@@ -380,33 +393,49 @@ class CudaDriver(Driver):
     def copy_on_device(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         _call(cu.cuMemcpyDtoDAsync, dst, src, nbytes, _handle(stream))
 
-    def _kernel(self, load: str, store: str) -> Any:
-        key = self.context_id(), load, store
+    def _kernel(self, name: bytes, source: Callable[..., bytes], *variant: str) -> Any:
+        key = self.context_id(), name, *variant
         if key not in self._kernels:
             with self.relaxed():
-                error, module = cu.cuModuleLoadData(ptx(load, store))
+                error, module = cu.cuModuleLoadData(source(*variant))
                 if error == _Result.CUDA_ERROR_OUT_OF_MEMORY:
-                    raise OutOfMemoryError("the device has no room for the gather kernel")
+                    raise OutOfMemoryError(f"the device has no room for the {name.decode()} kernel")
                 if error:
                     raise _failure("cuModuleLoadData", error)
-                self._kernels[key] = _call(cu.cuModuleGetFunction, module, b"gather")
+                self._kernels[key] = _call(cu.cuModuleGetFunction, module, name)
         return self._kernels[key]
 
-    def can_gather(self) -> bool:
-        if self._has_compiler is None:
+    def _can_load(self, name: bytes, source: Callable[..., bytes], *variant: str) -> bool:
+        if self._has_compiler is not False:
             try:
-                self._has_compiler = bool(self._kernel("u4", "u4"))
+                self._has_compiler = bool(self._kernel(name, source, *variant))
             except OutOfMemoryError:
                 return False
             except BackendError:
                 self._has_compiler = False
         return self._has_compiler
 
+    def can_gather(self) -> bool:
+        return self._has_compiler or self._can_load(b"gather", gather.ptx, "u4", "u4")
+
     def gather(self, dst: int, src: int, job: Gather, stream: int) -> None:
-        parameters = ctypes.c_char_p(job.parameters(dst, src))
-        grid, block = (min(-(-job.size // _THREADS), _MOST_BLOCKS), 1, 1), (_THREADS, 1, 1)
-        kernel, arguments = self._kernel(job.load, job.store), ctypes.addressof(parameters)
-        _call(cu.cuLaunchKernel, kernel, *grid, *block, 0, _handle(stream), arguments, 0)
+        kernel = self._kernel(b"gather", gather.ptx, job.load, job.store)
+        blocks = min(-(-job.size // _THREADS), _MOST_BLOCKS)
+        _launch(kernel, blocks, _THREADS, job.parameters(dst, src), stream)
+
+    def can_fingerprint(self) -> bool:
+        return self._can_load(b"fingerprint", fingerprint.ptx)
+
+    def fingerprint(self, results: int, src: int, nbytes: int, stream: int) -> None:
+        kernel = self._kernel(b"fingerprint", fingerprint.ptx)
+        parameters = fingerprint.PARAMETERS.pack(results, src, nbytes)
+        cells = -(-nbytes // fingerprint.CELL_BYTES)
+        _launch(kernel, cells, fingerprint.THREADS, parameters, stream)
+
+    def host_alloc(self, nbytes: int) -> int:
+        flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+        self._change("cuMemHostAlloc", start := _WORD(), nbytes, flags)
+        return start.value
 
     def pin(self, span: Span, read_only: bool) -> None:
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | (read_only and cu.CU_MEMHOSTREGISTER_READ_ONLY)

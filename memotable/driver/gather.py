@@ -1,4 +1,4 @@
-"""The one kernel: a strided copy to a dense array, with an optional cast.
+"""The gather kernel: a strided copy to a dense array, with an optional cast.
 
 It is PTX, which the driver compiles by itself. So it needs no toolkit and no array library, runs in
 any context, and does not flush subnormal numbers to zero as CuPy's kernels do.

@@ -50,23 +50,23 @@ def has_shared_mapping(name: bytes) -> bool:
     """Whether the name of any shared mapping starts like this. It may raise OSError."""
     fd = atomic(os.open, "/proc/self/maps", os.O_RDONLY)
     try:
-        return any(each.startswith(name) for each in _shared_names(fd))
+        names = list(_query_shared(fd))
+    except OSError as error:
+        reraise_interrupt(error)  # Otherwise the kernel is too old for the query.
+        names = [b"".join(line.split(maxsplit=5)[5:]) for line in _lines(fd)]
     finally:
         os.close(fd)
+    return any(each.startswith(name) for each in names)
 
 
-def _shared_names(fd: int) -> Iterator[bytes]:
+def _query_shared(fd: int) -> Iterator[bytes]:
     start, name = 0, ctypes.create_string_buffer(_LONGEST_NAME)
     while True:
         fields = _QUERY.size, _SHARED | _OR_NEXT, start, *[0] * 8, len(name), 0
         query = bytearray(_QUERY.pack(*fields, ctypes.addressof(name), 0))
         try:
             fcntl.ioctl(fd, _PROCMAP_QUERY, query)
-        except OSError as error:
-            reraise_interrupt(error)
-            if error.errno != errno.ENOENT:  # The kernel is too old for the query.
-                lines = (line.split(maxsplit=5) for line in _lines(fd))
-                yield from (line[5] for line in lines if len(line) > 5 and b"s" in line[1])
+        except FileNotFoundError:  # There is no further mapping.
             return
         yield name.value
         start = _QUERY.unpack(query)[4]

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from memotable._native import loader
 from memotable.device.context import Context
-from memotable.driver.base import Event
+from memotable.driver.base import Driver, Event
 from memotable.errors import BackendError
 from memotable.host import Array
 from memotable.host.memory import HUGE_PAGE, address, aligned_bytes, extent
-from memotable.interrupts import reraise_interrupt
+from memotable.interrupts import ignoring, reraise_interrupt
 from memotable.locks import is_held_here, short_lock, take
 from memotable.sizes import MiB
 
@@ -28,7 +28,9 @@ class _Slot:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.memory: Array | None = None
+        self.start = 0  # This is set once the memory is pinned.
+        self.refused = False  # The driver has refused both ways of getting that memory.
+        self._memory: Array | None = None
         self.ring: Ring | None = None
         self._events: list[Event] = []
         self._lock = short_lock()
@@ -45,16 +47,27 @@ class _Slot:
     def _make(self, context: Context) -> "Ring":
         """Each step is kept as soon as it is done, so the next call resumes after an interrupt."""
         driver = context.driver
-        if self.memory is None:
-            # Pinning huge pages of our own takes half the time of cuMemHostAlloc.
-            self.memory = aligned_bytes(self.size)
-        if driver.pinned_span(start := address(self.memory)) is None:
-            self.memory[::HUGE_PAGE] = 0  # This takes the faults outside the driver's lock.
-            driver.pin(extent(self.memory), False)
+        self.start = self.start or self._pin_memory(driver)
         while len(self._events) < _EVENTS:
             self._events.append(context.event())
-        ring: Ring = loader.engine().Ring(start, self.size, *driver.engine_table(self._events))
+        ring: Ring = loader.engine().Ring(self.start, self.size, *driver.engine_table(self._events))
         return ring
+
+    def _pin_memory(self, driver: Driver) -> int:
+        if self._memory is None:
+            # Pinning huge pages of our own takes half the time of cuMemHostAlloc.
+            self._memory = aligned_bytes(self.size)
+        with ignoring(BackendError):  # Under confidential computing, only the driver's will do.
+            if driver.pinned_span(start := address(self._memory)) is None:
+                self._memory[::HUGE_PAGE] = 0  # This takes the faults outside the driver's lock.
+                driver.pin(extent(self._memory), False)
+            return start
+        self._memory = None
+        try:
+            return driver.host_alloc(self.size)
+        except BackendError:
+            self.refused = True
+            raise
 
 
 class RingPool:
@@ -64,7 +77,7 @@ class RingPool:
 
     @property
     def nbytes(self) -> int:
-        return sum(slot.size for slot in self._slots if slot.memory is not None)
+        return sum(slot.size for slot in self._slots if slot.start)
 
     def candidates(self, nbytes: int) -> Iterator["Ring"]:
         """The rings to try for a copy of that size, best first."""
@@ -80,6 +93,8 @@ class RingPool:
     def _new_rings(self, size: int) -> Iterator["Ring"]:
         for slot in self._slots:
             if slot.ring is None and slot.size == size:
+                if slot.refused:
+                    return
                 try:
                     slot.prepare(self._context)
                 except (BackendError, OSError) as error:  # The host has no more memory to pin.

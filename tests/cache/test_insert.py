@@ -49,7 +49,7 @@ def test_other_streams_wait_for_the_work_that_fills_an_inserted_array(emulator):
     with memotable.MemoTable(backend=emulator) as table:
         with emulator.hold(filler):
             table.insert(x, memotable.upload(x, stream=filler), stream=filler)
-            copy = table.asarray(x, stream=reader)
+            copy = table.asarray(x, stream=reader, validate="trust")
             assert not reader.done
         assert same(copy, x)
 

@@ -55,7 +55,14 @@ class Machine(RuleBasedStateMachine):
         self.model.request(**arguments)
 
     request = step("request", how=st.sampled_from(["shared", "buffer", "lookup"]), **requests)
-    insert = step("insert", index=hosts)
+    insert = step("insert", index=hosts, keep=flags)
+    spoil = step("spoil", number=st.integers(0, 9), position=st.integers(0, 1399))
+    request_and_spoil = step(
+        "request_and_spoil",
+        how=st.sampled_from(["shared", "buffer", "lookup"]),
+        position=st.integers(0, 1399),
+        **{name: each for name, each in requests.items() if name != "keep"},
+    )
     write = step("write", index=hosts, position=st.integers(0, 1399))
     replace_host = step("replace_host", index=hosts, in_cycle=flags)
     drop_result = step("drop_result", number=st.integers(0, 9), in_cycle=flags)

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from changing import HIT, SIZES, call, paged, same, settle
-from lifetimes import allocated, no_gc
+from lifetimes import allocated, no_gc, unchecked_loans
 from numpy.lib.stride_tricks import sliding_window_view
 from support import KiB, MiB, eventually, host, pointer, random
 
@@ -223,7 +223,7 @@ def test_a_patch_beside_a_live_window_is_waited_for_on_that_windows_stream(emula
         settle(table, x)
         window = table.shared(x[: MiB // 2], stream=a)
         x[MiB] = -1
-        with emulator.hold(b):
+        with emulator.hold(b), unchecked_loans():
             table.shared(x[MiB:], stream=b)
             copy = table.asarray(x[MiB:], stream=a)
         same(copy, x[MiB:])
@@ -236,7 +236,7 @@ def test_a_result_outlives_the_copy_that_a_refresh_makes_of_it(emulator):
         old = table.shared(x)
         x[MiB] = -1
         table.lookup(x)
-        with emulator.hold(stream):
+        with emulator.hold(stream), unchecked_loans():
             new = table.shared(x, stream=stream)
             del old
             table.stats()

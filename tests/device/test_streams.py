@@ -40,7 +40,7 @@ def blank(x):
 def test_the_first_hit_does_not_wait_for_the_callers_stream(recorded, controls, nbytes, validate):
     x, stream = random(nbytes), controls.create_stream()
     with controls.hold(stream):
-        recorded.shared(x, stream=stream, validate=validate)
+        recorded.asarray(x, stream=stream, validate=validate)
         d = recorded.shared(x, stream=stream, validate=validate)
     assert (recorded.stats().hits, same(d, x)) == (1, True)
 
@@ -62,7 +62,7 @@ def test_a_hit_waits_for_the_upload_and_its_reader_outlasts_everything(
     with controls.hold(b):
         with controls.hold(a):
             recorded.shared(x, stream=a)
-            read_later(recorded.backend, b, recorded.shared(x, stream=b), seen)
+            read_later(recorded.backend, b, recorded.shared(x, stream=b, validate="trust"), seen)
         del x
         assert (len(recorded), len(recorder.live)) == (0, 1)
         others = [recorded.shared(np.zeros_like(expected), stream=a) for _ in range(3)]
@@ -74,7 +74,7 @@ def test_a_hit_waits_for_the_upload_and_its_reader_outlasts_everything(
 def test_a_hit_on_a_free_stream_waits_for_an_upload_on_a_held_one(recorded, controls):
     x, a, b = random(64 * KiB), controls.create_stream(), controls.create_stream()
     with controls.hold(a):
-        recorded.shared(x, stream=a)
+        recorded.asarray(x, stream=a)
         copy = recorded.asarray(x, stream=b)
         assert not b.done
     assert same(copy, x)
@@ -99,7 +99,7 @@ def test_a_block_used_on_the_held_legacy_stream_is_not_freed(recorded, recorder,
     expected, seen = x.copy(), blank(x)
     recorded.shared(x)
     with controls.hold(0):
-        read_later(recorded.backend, 0, recorded.shared(x), seen)
+        read_later(recorded.backend, 0, recorded.shared(x, validate="trust"), seen)
         del x
         assert (len(recorded), len(recorder.live)) == (0, 1)
     eventually(lambda: not recorder.live)
@@ -143,7 +143,7 @@ def test_a_paranoid_check_waits_for_an_upload_on_a_bare_handle(emulator, monkeyp
 
     with MemoTable(backend=emulator, validate="paranoid") as table:
         hold.__enter__()
-        table.shared(x, stream=a.ptr)
+        table.asarray(x, stream=a.ptr)
         monkeypatch.setattr(emulator.driver, "synchronize_stream", end_the_hold_if_waited_for)
         assert same(table.shared(x, stream=b), x)
 

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from xxhash import xxh3_64_digest
 
 from memotable.driver.base import KEEP_ALL, MemoryModel
 from memotable.driver.emulated.contexts import EmulatedContexts
 from memotable.driver.emulated.memory import Cell, Device, Heap, Pool
 from memotable.driver.emulated.streams import Context, Queue, follows
+from memotable.driver.fingerprint import CELL_BYTES, FINGERPRINT_BYTES
 from memotable.driver.gather import MOST_AXES, Gather
 from memotable.errors import BackendError
-from memotable.host import Span
+from memotable.host import Array, Span
 from memotable.host.mappings import backing
-from memotable.host.memory import array_at, bytes_at, overlap, reach
+from memotable.host.memory import address, aligned_bytes, array_at, bytes_at, extent, overlap, reach
+from memotable.host.ranges import cut
 
 _Check = Callable[[], bool]  # whether one side of a queued copy is still there
 
@@ -36,6 +39,7 @@ class EmulatedDriver(EmulatedContexts):
         # A small device has small blocks, so that it can hold as many as a small card.
         self.granule = min(self.granule, max(1 << (memory >> 8).bit_length(), 256))
         self._pins: dict[Span, Context] = {}
+        self._host_memory: list[Array] = []  # Like device memory, this stays mapped for good.
 
     def _device(self) -> Device:
         return self._devices[self._current().device]
@@ -290,6 +294,28 @@ class EmulatedDriver(EmulatedContexts):
         with self._lock:
             sides = self._device_side(dst, nbytes), self._device_side(src + low, high - low)
             self._queue_copy(stream, kernel, *sides)
+
+    def can_fingerprint(self) -> bool:
+        return True
+
+    def fingerprint(self, results: int, src: int, nbytes: int, stream: int) -> None:
+        cells = cut([(src, src + nbytes)], CELL_BYTES)
+        size = len(cells) * FINGERPRINT_BYTES
+
+        def kernel() -> None:
+            found = [xxh3_64_digest(bytes_at(*cell), seed=cell[0]) for cell in cells]
+            ctypes.memmove(results, b"".join(found), size)
+
+        with self._lock:
+            if (host := self._host_side(results, size)) is None:
+                self._fail(f"a kernel's write to pageable memory at {results:#x}")
+            self._queue_copy(stream, kernel, self._device_side(src, nbytes), host)
+
+    def host_alloc(self, nbytes: int) -> int:
+        self._unsafe_call("an allocation")
+        self._host_memory.append(memory := aligned_bytes(nbytes))
+        self._pins[extent(memory)] = self._current()
+        return address(memory)
 
     def launch_over(self, stream: int, kernel: Callable[[], object], spans: list[Span]) -> None:
         """Queue an array library's kernel, which uses the device memory in `spans`."""

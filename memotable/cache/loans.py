@@ -1,0 +1,135 @@
+"""Lending an extent's memory, and finding out later whether anyone has written to it.
+
+Device arrays have no read-only flag that libraries respect. So each cell of 64 KiB is fingerprinted
+on the device when it is first lent, and again whenever a later call relies on it. An extent that
+was never lent has no `Loan`, and pays nothing.
+
+A copy is checked *after* it has been queued. That also catches a write on a stream that memotable
+does not know of, such as JAX's, which could land between an earlier check and the copy.
+The caller holds the mirror's lock.
+"""
+
+from collections.abc import Iterable
+
+from memotable.cache.extents import Extent, Loan
+from memotable.driver.base import Stream
+from memotable.driver.fingerprint import CELL_BYTES, FINGERPRINT_BYTES
+from memotable.errors import BackendError
+from memotable.frameworks.base import DeviceArray
+from memotable.host import Span
+from memotable.host.layout import Layout
+from memotable.host.memory import bytes_at, subtract
+from memotable.interrupts import ignoring
+
+
+class SpoiledError(Exception):
+    """Lent memory of `extent` has been written, or cannot be shown not to have been."""
+
+    def __init__(self, extent: Extent) -> None:
+        self.extent = extent
+
+
+def _cells(extent: Extent, span: Span) -> Span:
+    """The numbers of the cells that `span` touches."""
+    return (span[0] - extent.start) // CELL_BYTES, -((extent.start - span[1]) // CELL_BYTES)
+
+
+def _queue_fingerprints(extent: Extent, runs: list[Span], results: int, stream: Stream) -> None:
+    allocation = extent.allocation
+    for first, last in runs:
+        start, stop = first * CELL_BYTES, min(last * CELL_BYTES, allocation.nbytes)
+        allocation.context.driver.fingerprint(
+            results + first * FINGERPRINT_BYTES, allocation.ptr + start, stop - start, stream.handle
+        )
+
+
+def lend(extent: Extent, span: Span, layout: Layout, stream: Stream) -> DeviceArray:
+    """A window over `span`, ready on `stream`. What has been lent before must be checked first."""
+    record(extent, span, stream)
+    return extent.array(span, layout)
+
+
+def record(extent: Extent, span: Span, stream: Stream, for_good: bool = False) -> None:
+    """Note that others can write to `span`, once the work now on `stream` has ended.
+
+    With `for_good` they can for as long as the extent lives. This does not wait for the device.
+    """
+    extent.allocation.record_stream(stream)
+    if span[0] == span[1]:
+        return
+    loan, cells = extent.loan or _open(extent, for_good), _cells(extent, span)
+    if not loan.cells.covers(cells):
+        if loan.then:
+            _queue_fingerprints(extent, loan.cells.gaps(cells), loan.then, stream)
+            # A check must follow these even if it can no longer follow the stream.
+            extent.allocation.add_fence(stream)
+        loan.cells.add(cells)
+
+
+def _open(extent: Extent, for_good: bool) -> Loan:
+    extent.loan = loan = Loan(for_good)
+    nbytes = _cells(extent, (extent.start, extent.stop))[1] * FINGERPRINT_BYTES
+    if extent.allocation.context.driver.can_fingerprint():
+        with ignoring(BackendError):  # The host has no more memory to pin.
+            start = extent.allocation.block.take_scratch(2 * nbytes)
+            loan.then, loan.now = start, start + nbytes
+    return loan
+
+
+def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bool) -> bool:
+    """Whether the lent parts of `spans` are as they were lent. If there are any, this waits.
+
+    A caller that is only `reading`, and not about to lend them again, ends the loan of cells that
+    no array is over any more, so that later calls pay nothing.
+    """
+    if (loan := extent.loan) is None:
+        return True
+    runs = [run for span in spans for run in loan.cells.spans(_cells(extent, span))]
+    if not runs or not loan.then:
+        return not runs
+    allocation, driver = extent.allocation, extent.allocation.context.driver
+    is_returned = reading and not loan.for_good and allocation.lease() is None
+    # The caller's stream is waited for only if it is one of those that use the memory.
+    if not allocation.is_ready_on(stream):
+        stream = allocation.context.stream
+    is_followed = allocation.wait_for_uses(but=stream)
+    _queue_fingerprints(extent, runs, loan.now, stream)
+    driver.call_relaxed(driver.synchronize_stream, stream.handle)
+    for first, last in runs:
+        if _read(loan.then, first, last) != _read(loan.now, first, last):
+            return False
+    if is_returned and is_followed:
+        for run in runs:
+            loan.cells.replace(run)
+    return True
+
+
+def _read(results: int, first: int, last: int) -> bytes:
+    start, stop = results + first * FINGERPRINT_BYTES, results + last * FINGERPRINT_BYTES
+    return bytes_at(start, stop).tobytes()
+
+
+def check_source(extent: Extent, spans: list[Span], stream: Stream, mode: str) -> None:
+    """Raise SpoiledError unless `spans` are fit to stay in the mirror, or to be copied within it.
+
+    Under trust the mirror is marked instead, so that a call in another mode starts it afresh.
+    """
+    if extent.loan is not None and spans:
+        if mode == "trust":
+            extent.mirror.unchecked = True
+        elif not is_intact(extent, spans, stream, reading=True):
+            raise SpoiledError(extent)
+
+
+def prepare_overwrite(extent: Extent, spans: list[Span], stream: Stream, mode: str) -> None:
+    """End the loan of the cells that `spans` touch. No array may be over those any more."""
+    if (loan := extent.loan) is None:
+        return
+    runs = [_cells(extent, span) for span in spans]
+    touched = [
+        (extent.start + first * CELL_BYTES, min(extent.start + last * CELL_BYTES, extent.stop))
+        for first, last in runs
+    ]
+    check_source(extent, [rest for span in touched for rest in subtract(span, spans)], stream, mode)
+    for run in runs:
+        loan.cells.replace(run)
