@@ -93,31 +93,53 @@ def test_every_cgroup_limit_above_the_process_counts(tmp_path, monkeypatch, grou
     assert available_ram(tmp_path) == room
 
 
-@pytest.fixture
-def cupy(monkeypatch):
-    """The real CuPy, with the CUDA backend not yet started."""
-    monkeypatch.setattr(backends, "_named", {})
-    return pytest.importorskip("cupy")
-
-
-def test_cupy_13_is_refused(cupy, monkeypatch):
+def old_version(cupy, monkeypatch):
     monkeypatch.setattr(cupy, "__version__", "13.6.0")
-    with pytest.raises(memotable.BackendError, match=r"13\.6\.0 is too old.*memotable\[cuda13\]"):
-        memotable.MemoTable(backend="cuda")
+    return r"13\.6\.0 is too old.*memotable\[cuda13\]"
 
 
-def test_a_rocm_build_is_refused(cupy, monkeypatch):
+def rocm_build(cupy, monkeypatch):
     monkeypatch.setattr(cupy.cuda.runtime, "is_hip", True)
-    with pytest.raises(memotable.BackendError, match="built for ROCm"):
-        memotable.MemoTable(backend="cuda")
+    return "built for ROCm"
 
 
-def test_a_driver_older_than_cupys_runtime_is_refused(cupy, monkeypatch):
+def newer_than_the_driver(cupy, monkeypatch):
     monkeypatch.setattr(cupy.cuda.driver, "get_build_version", lambda: 13020)
-    old = SimpleNamespace(version=lambda: 12080)
-    monkeypatch.setattr("memotable.driver.cuda.CudaDriver", lambda: old)
-    with pytest.raises(memotable.BackendError, match=r"only CUDA 12.*memotable\[cuda12\]"):
-        memotable.MemoTable(backend="cuda")
+    return r"only CUDA 12.*memotable\[cuda12\]"
+
+
+@pytest.mark.parametrize("spoil", [old_version, rocm_build, newer_than_the_driver])
+def test_an_unsupported_cupy_is_refused_and_no_other_library_with_it(emulator, monkeypatch, spoil):
+    """The CUDA backend starts as usual, but on the emulator's driver."""
+    cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
+    message = spoil(cupy, monkeypatch)
+    monkeypatch.setattr(backends, "_named", {})
+    monkeypatch.setattr(emulator.driver, "version", lambda: 12080)
+    monkeypatch.setattr("memotable.driver.cuda.CudaDriver", lambda: emulator.driver)
+    with memotable.MemoTable(backend="cuda") as table:
+        x = random(MiB)
+        for _ in range(2):
+            assert torch.equal(memotable.torch.as_tensor(x, table=table), torch.from_numpy(x))
+        assert table.stats().hits == 1
+        for call in table.asarray, table.shared:
+            with pytest.raises(memotable.BackendError, match=message):
+                call(x)
+
+
+@pytest.mark.cuda
+def test_pytorch_is_hooked_beside_an_unsupported_cupy():
+    pytest.importorskip("torch")
+    done = run_python("""
+        import cupy, torch, memotable
+        from memotable.traffic import traffic
+
+        cupy.__version__, x = "13.6.0", torch.ones(32 << 20)
+        with memotable.install() as table:
+            assert [x.cuda().sum().item() for _ in range(5)] == [x.numel()] * 5
+            assert cupy.asarray(x.numpy()).sum() == x.numel()
+            print(table.stats().hits > 0, *traffic.left_alone, table.reclaim(evict=True).entries)
+    """)
+    assert done.stdout == "True cupy 1\n", done.stderr
 
 
 def test_python_without_the_gil_is_refused(monkeypatch):

@@ -6,7 +6,7 @@ from memotable.backends.base import Backend
 from memotable.backends.emulated import EmulatedBackend, backend_of
 from memotable.driver.base import cannot_start
 from memotable.errors import BackendError
-from memotable.frameworks.modules import LIBRARIES, imported, is_installed
+from memotable.frameworks.modules import LIBRARIES, is_installed
 from memotable.interrupts import reraise_interrupt
 from memotable.locks import new_lock
 from memotable.settings import default_backend_name
@@ -60,12 +60,10 @@ def _start(name: str) -> Backend:
 
 
 def _start_cuda() -> Backend:
-    from memotable.frameworks.cupy import CupyFramework, check_build
+    from memotable.frameworks.cupy import CupyFramework
 
     if not any(map(is_installed, LIBRARIES)):
         raise ModuleNotFoundError(f"none of {', '.join(LIBRARIES)} is installed")
-    if cupy := imported("cupy"):
-        check_build(cupy)
     # CuPy needs this module, which cannot be imported once the main thread has ended.
     importlib.import_module("concurrent.futures.thread")
     from memotable.driver.cuda import CudaDriver

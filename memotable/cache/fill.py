@@ -1,5 +1,7 @@
 """Bringing a range of a mirror up to date: which extents to make, and what to send to them."""
 
+import functools
+
 from memotable.cache import loans
 from memotable.cache.extents import Extent
 from memotable.cache.mirror import Mirror
@@ -10,7 +12,7 @@ from memotable.device import stages
 from memotable.device.context import Context
 from memotable.driver.base import Stream
 from memotable.errors import OutOfMemoryError
-from memotable.host import Span
+from memotable.host import Span, float_errors
 from memotable.host.memory import merge, overlap, subtract
 from memotable.host.ranges import clip, round_out, total
 from memotable.sizes import KiB, MiB
@@ -219,8 +221,13 @@ class Fill:
     def _send(self, extent: Extent, spans: list[Span], stream: Stream, fresh: bool) -> None:
         mirror, context = self._mirror, self._mirror.context
         plan = mirror.monitor.plan(spans, self._mode, fresh, stream is context.stream)
-        send = self._store.backend.stager.send
+        send, errors = self._store.backend.stager.send, set[str]()
+        if not mirror.image.plain:
+            send = functools.partial(float_errors.collect, errors, send)
         digests = extent.allocation.write(stream, send, context, plan, extent.base, stream)
+        if errors:
+            mirror.float_errors |= errors
+            float_errors.report(errors)
         mirror.monitor.commit(plan, digests)
         self.sent += total(spans)
         done = spans[0][0], spans[-1][1]

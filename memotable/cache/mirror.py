@@ -39,6 +39,7 @@ class Mirror:
         "derived",
         "dropped",
         "extents",
+        "float_errors",
         "hits",
         "image",
         "layout",
@@ -73,6 +74,7 @@ class Mirror:
         self.derived: dict[Hashable, Extent] | None = None  # See derived.py.
         self.written: tuple[Span, ...] = ()  # We wrote these addresses. The table's lock guards it.
         self.unchecked = False  # Under trust, lent bytes have been copied within it: see loans.py.
+        self.float_errors: frozenset[str] = frozenset()  # Its casts have met these.
         # The rest is for reports.
         self.layout = layout  # That of the last upload, as is `site`.
         self.site: Site = None

@@ -21,7 +21,7 @@ from memotable.device.context import Context
 from memotable.driver.base import Stream
 from memotable.errors import MemoTableError, OutOfMemoryError
 from memotable.frameworks.base import DeviceArray
-from memotable.host import Array, Span
+from memotable.host import Array, Span, float_errors
 from memotable.host.image import CopyPlan, Image
 from memotable.host.layout import Layout
 from memotable.host.ranges import total
@@ -188,6 +188,13 @@ class Request:
             return Outcome.RETRY
         if self._uploads and self._is_too_dear_to_check(mirror):
             return Outcome.DECLINED
+        if self._uploads and self.layout.cast:
+            gather = self.route.gather
+            converts_floats = gather and gather.load[0] == "f" and gather.load != gather.store
+            if converts_floats and self._would_miss(float_errors.ALL):  # A kernel reports none.
+                return Outcome.DECLINED
+            if mirror.float_errors and self._would_miss(mirror.float_errors):
+                mirror.monitor.invalidate(span)
         missing = self._check(mirror, allowance)
         parts = mirror.extents.overlapping(span)
         stale = total(missing) - total(mirror.extents.gaps(span)) if parts and missing else 0
@@ -242,6 +249,10 @@ class Request:
         if fill.sent and not refreshed and isinstance(record := mirror.owner, Owner):
             self._settle_credit(record, mirror, fill.sent)
         return Outcome.DONE
+
+    def _would_miss(self, errors: frozenset[str]) -> bool:
+        """A library's own call must warn as it would have. Ours need only raise."""
+        return float_errors.would_be_missed(errors, warnings_count=self._want is Want.HOOKED)
 
     def _check_loans(self, mirror: Mirror) -> None:
         """Raise SpoiledError if the range, which has just been read, was lent and then written."""

@@ -31,7 +31,7 @@ def hit(
     try:
         if mirror.protected is not None or mirror.written or events.tracing():
             return None
-        if mirror.unchecked and mode != "trust":
+        if mirror.float_errors or (mirror.unchecked and mode != "trust"):
             return None
         try:
             mirror.protected = EVERYTHING

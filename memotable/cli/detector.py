@@ -2,13 +2,13 @@
 
 import os
 import platform
-import re
 import sys
 from pathlib import Path
 
 from memotable.detect.monitor import why_only_digests
 from memotable.detect.registry import registry
 from memotable.driver.base import Driver
+from memotable.frameworks.modules import release_of
 from memotable.interrupts import ignoring
 
 _STATUS = Path("/proc/self/status")
@@ -29,13 +29,10 @@ def describe_detector(validate: str = "auto", driver: Driver | None = None) -> s
 def _next_step() -> str:
     if os.environ.get("MEMOTABLE_WATCH") == "0":
         return "unset MEMOTABLE_WATCH"
-    if sys.platform == "linux" and _linux_version() >= (6, 7) and _is_under_seccomp():
+    is_new_enough = release_of(platform.release()) >= (6, 7)
+    if sys.platform == "linux" and is_new_enough and _is_under_seccomp():
         return "allow userfaultfd in the seccomp profile: see `memotable seccomp --help`"
     return "use Linux 6.7 or later, built with userfaultfd, and not gVisor"
-
-
-def _linux_version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
 
 def _is_under_seccomp() -> bool:

@@ -5,7 +5,6 @@ without it. Until someone imports it, it has no stream, allocator or pool to ask
 """
 
 import functools
-import re
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
@@ -26,11 +25,11 @@ from memotable.frameworks.base import (
 from memotable.frameworks.memory import CUDA_LIBRARIES
 from memotable.frameworks.memory.cupy import allocator_of, pools
 from memotable.frameworks.memory.torch import started_torch
-from memotable.frameworks.modules import imported
+from memotable.frameworks.modules import imported, release_of
 from memotable.frameworks.streams import is_pooled_torch_stream
 from memotable.host.layout import Order
 from memotable.host.tensors import dtype_of
-from memotable.interrupts import Guard, atomic, reraise_interrupt
+from memotable.interrupts import Guard, atomic, ignoring, reraise_interrupt
 
 _OLDEST = 14, 1
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -52,14 +51,14 @@ class _Handle:
 _NULL = _Handle(0)
 
 
-def check_build(cupy: Any) -> None:
+def _check_build(cupy: Any) -> None:
     """Refuse a CuPy that memotable cannot work with on any driver."""
     if cupy.cuda.runtime.is_hip:
         raise BackendError(
             "this CuPy is built for ROCm, and memotable needs NVIDIA's driver. Use CuPy without it "
             "there, or set MEMOTABLE_BACKEND=emulated to run your tests"
         )
-    if tuple(map(int, re.findall(r"\d+", cupy.__version__)[:2])) < _OLDEST:
+    if release_of(cupy.__version__) < _OLDEST:
         raise BackendError(
             f"CuPy {cupy.__version__} is too old: before 14.1 it lacks the stream protocol, or can "
             "sort wrongly when memory is short. Install memotable[cuda12] or memotable[cuda13], "
@@ -84,8 +83,6 @@ class CupyFramework(Framework):
 
     def __init__(self, driver_version: int) -> None:
         self._driver_version = driver_version
-        if imported("cupy"):
-            self.xp  # noqa: B018 (One that cannot work is refused at once.)
 
     @functools.cached_property
     def xp(self) -> Any:
@@ -94,13 +91,20 @@ class CupyFramework(Framework):
         except Exception as error:
             reraise_interrupt(error)
             raise cannot_start(error) from error
-        check_build(cupy)
+        _check_build(cupy)
         _check_driver(cupy, self._driver_version)
         vars(self)["current_stream"] = cupy.cuda.get_current_stream  # Every call needs this one.
         return cupy
 
+    def _usable(self) -> Any:
+        """CuPy, if it has been imported and can work. Other libraries must not suffer for it."""
+        if imported("cupy"):
+            with ignoring(BackendError):
+                return self.xp
+        return None
+
     def current_stream(self) -> Any:
-        return cupy.cuda.get_current_stream() if (cupy := imported("cupy")) else _NULL
+        return cupy.cuda.get_current_stream() if (cupy := self._usable()) else _NULL
 
     def create_stream(self) -> Any:
         return self.xp.cuda.Stream(non_blocking=True)
@@ -233,7 +237,7 @@ class CupyFramework(Framework):
             raise
 
     def cap_of(self, allocator: Allocator | None = None) -> Cap | None:
-        if (cupy := imported("cupy")) is None:
+        if (cupy := self._usable()) is None:
             return None
         pool = getattr(allocator or allocator_of(cupy), "__self__", None)
         # The async pool's limit only says how much it keeps, and refuses nothing.

@@ -1,6 +1,7 @@
 """Asking about the array libraries without importing them."""
 
 import importlib.util
+import re
 import sys
 from typing import Any
 
@@ -16,3 +17,8 @@ def imported(name: str) -> Any:
 def is_installed(name: str) -> bool:
     """This takes the name of a top-level package, since finding a submodule imports its parent."""
     return sys.modules.get(name) is not None or importlib.util.find_spec(name) is not None
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor numbers of a version such as "2.13.0+cpu"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

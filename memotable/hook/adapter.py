@@ -3,13 +3,29 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+
+from memotable import events
 from memotable.device.context import Context
+from memotable.frameworks.modules import release_of
 from memotable.frameworks.patches import Patches
 from memotable.hook import costs
 from memotable.hook.copier import Copier
+from memotable.hook.copies import Download, Source, Upload
+from memotable.interrupts import reraise_interrupt
 from memotable.traffic import Direction, traffic
+
+T = TypeVar("T")
+
+# The oldest and the newest release that each adapter's tests have passed on, as in docs/hook.md.
+TESTED_VERSIONS = {
+    "cupy": ((14, 1), (14, 2)),
+    "torch": ((2, 8), (2, 16)),
+    "jax": ((0, 8), (0, 12)),
+    "numba-cuda": ((0, 22), (0, 30)),
+}
 
 
 class UnrecognizedError(Exception):
@@ -23,6 +39,46 @@ def require(module: Any, *names: str) -> None:
             operator.attrgetter(name)(module)
         except AttributeError:
             raise UnrecognizedError(f"this version has no {module.__name__}.{name}") from None
+
+
+def require_version(package: str, version: str) -> None:
+    """A private name that still exists may have changed its meaning, or be used no more."""
+    oldest, newest = TESTED_VERSIONS[package]
+    if not oldest <= release_of(version) <= newest:
+        tested = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
+        raise UnrecognizedError(f"this is {package} {version}, and the hook supports {tested}")
+
+
+def examine(question: Callable[[], T], otherwise: T) -> T:
+    """Ask something about a call. An error of ours must not reach the program."""
+    try:
+        return question()
+    except Exception as error:
+        reraise_interrupt(error)
+        events.trace("hook", "a call is left to its library after %s", repr(error))
+        return otherwise
+
+
+def guarded(work: Callable[[Callable[[], T]], T], stock: Callable[[], T]) -> T:
+    """Return `work(stock)`. Only an error from `stock` comes out, and that runs at most once."""
+    results: list[T] = []
+    is_called = False
+
+    def call_stock() -> T:
+        nonlocal is_called
+        is_called = True
+        results.append(stock())
+        return results[0]
+
+    try:
+        return work(call_stock)
+    except Exception as error:
+        # A library may give a warning only once, so one that has become an error must come out.
+        if (is_called and not results) or isinstance(error, Warning):
+            raise
+        reraise_interrupt(error)
+        events.trace("hook", "a call is left to its library after %s", repr(error))
+    return results[0] if results else stock()
 
 
 def is_noticed(nbytes: int) -> bool:
@@ -57,6 +113,20 @@ class Adapter:
     def remove(self) -> None:
         """It is safe to repeat, and to call after `patch` has failed."""
         self.patches.undo()
+
+    def upload(self, host: Any, ours: Callable[[Upload], T], stock: Callable[[], T]) -> T:
+        """Have the copier choose between the two ways to upload an ndarray, or what wraps one."""
+
+        def work(stock: Callable[[], T]) -> T:
+            return self.copier.upload(self, Source.of(np.asarray(host)), ours, stock)
+
+        return guarded(work, stock)
+
+    def download(self, nbytes: int, ours: Callable[[Download], T], stock: Callable[[], T]) -> T:
+        def work(stock: Callable[[], T]) -> T:
+            return self.copier.download(self, nbytes, ours, stock)
+
+        return guarded(work, stock)
 
     def prefers_engine(self, direction: Direction, nbytes: int) -> bool | None:
         """Whether an uncached copy is better made by us. With None, both ways are timed."""

@@ -9,10 +9,17 @@ import numpy as np
 
 from memotable.device.context import Context
 from memotable.frameworks.base import DeviceArray
-from memotable.hook.adapter import Adapter, UnrecognizedError, is_noticed, require
+from memotable.hook.adapter import (
+    Adapter,
+    UnrecognizedError,
+    examine,
+    is_noticed,
+    require,
+    require_version,
+)
 from memotable.hook.allocators import AllocatorGuard
 from memotable.hook.copier import Copier
-from memotable.hook.copies import DeclinedError, Download, Source, Upload
+from memotable.hook.copies import DeclinedError, Download, Upload
 from memotable.host import Array
 from memotable.host.layout import Layout, order_for, target_order
 from memotable.transfer.copies import dense_copy, new_like
@@ -27,6 +34,7 @@ class CupyAdapter(Adapter):
 
     def __init__(self, module: Any, copier: Copier) -> None:
         super().__init__(module, copier)
+        require_version("cupy", module.__version__)
         require(module, "cuda.Stream.from_external", "cuda.memory._set_thread_local_allocator")
         if module.cuda.runtime.is_hip:
             raise UnrecognizedError("it is built for ROCm")
@@ -65,16 +73,15 @@ class CupyAdapter(Adapter):
             obj = args[0] if args else None
             if (kind := type(obj)) is device_array:
                 return stock(*args, **options)
-            host = obj if kind in _ARRAYS else _exposed(obj)
+            host = obj if kind in _ARRAYS else examine(functools.partial(_exposed, obj), None)
             if host is None or not is_noticed(host.nbytes):
                 return stock(*args, **options)
             if (rest := copier.at_rest(host.nbytes)) is not None:
                 rest.repeat(host.nbytes)
                 return stock(*args, **options)
-            self._guard.renew()
-            return copier.upload(
-                self,
-                Source.of(host),
+            examine(self._guard.renew, None)
+            return self.upload(
+                host,
                 lambda upload: ours(upload, np.asarray(host), *args, **options),
                 lambda: stock(*args, **options),
             )
@@ -131,9 +138,8 @@ class CupyAdapter(Adapter):
             host: Any = args[0] if args else options.get("arr")
             if type(host) not in _ARRAYS or not is_noticed(host.nbytes):
                 return stock(array, *args, **options)
-            return self.copier.upload(
-                self,
-                Source.of(host),
+            return self.upload(
+                host,
                 lambda upload: self._set(upload, array, *args, **options),
                 lambda: stock(array, *args, **options),
             )
@@ -165,8 +171,7 @@ class CupyAdapter(Adapter):
         def get(array: DeviceArray, *args: Any, **options: Any) -> Array:
             if not is_noticed(array.nbytes):
                 return stock(array, *args, **options)
-            return self.copier.download(
-                self,
+            return self.download(
                 array.nbytes,
                 lambda download: self._get(download, array, *args, **options),
                 lambda: stock(array, *args, **options),

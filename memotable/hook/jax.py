@@ -17,9 +17,16 @@ import numpy as np
 
 from memotable.device.context import Context
 from memotable.hook import copies, costs
-from memotable.hook.adapter import Adapter, UnrecognizedError, require
+from memotable.hook.adapter import (
+    Adapter,
+    UnrecognizedError,
+    examine,
+    guarded,
+    require,
+    require_version,
+)
 from memotable.hook.copier import Copier
-from memotable.hook.copies import DeclinedError, Download, Source, Upload
+from memotable.hook.copies import DeclinedError, Download, Upload
 from memotable.hook.jax_arrays import CompileBudget, is_plain_dtype, is_ready_within, ordinal_of
 from memotable.host import Array
 from memotable.host.layout import Layout
@@ -31,9 +38,16 @@ from memotable.traffic import Direction, Reason, traffic
 # be this large to gain from a hit, and this large to gain from the engine alone.
 SMALLEST, SURE_WIN = 8 * MiB, 256 * MiB
 
+# JAX 0.12 downloads through the second, unless its jaxlib is older.
+_TO_HOST = "_single_device_array_to_np_array_did_copy", "_to_np_array_did_copy"
 _PARTS = {
-    "array": ("ArrayImpl._single_device_array_to_np_array_did_copy",),
-    "config": ("transfer_guard_host_to_device", "transfer_guard_device_to_host"),
+    "array": (f"ArrayImpl.{_TO_HOST[0]}", "ArrayImpl._copy_single_device_array_to_host_async"),
+    "config": (
+        "debug_infs",
+        "debug_nans",
+        "transfer_guard_device_to_host",
+        "transfer_guard_host_to_device",
+    ),
     "core": ("shaped_abstractify", "trace_state_clean"),
     "dtypes": ("canonicalize_dtype",),
     "interpreters.pxla": ("shard_args", "batched_device_put", "cc_shard_arg"),
@@ -69,11 +83,17 @@ def _internals() -> Any:
     return parts
 
 
+def _nbytes(a: Any) -> int:
+    """Up to JAX 0.9.1, a `TypedNdArray` is no ndarray, and has no `nbytes`."""
+    return int(a.size * a.dtype.itemsize)
+
+
 class JaxAdapter(Adapter):
     name = "jax"
 
     def __init__(self, module: Any, copier: Copier) -> None:
         super().__init__(module, copier)
+        require_version("jax", module.__version__)
         self._jax = module
         self._src = src = _internals()
         self._arrays = np.ndarray, np.memmap, src.literals.TypedNdArray
@@ -90,8 +110,12 @@ class JaxAdapter(Adapter):
         self.wrap(src.pjit, "_get_fastpath_data", self._wrap_fast_path)
         self.wrap(self._jax.numpy, "array", self._wrap_array)
         self.patches.set(src.array_constructors, "array", self._jax.numpy.array)
-        self.wrap(arrays, "_single_device_array_to_np_array_did_copy", self._wrap_to_host)
+        for name in _TO_HOST:
+            if hasattr(arrays, name):
+                self.wrap(arrays, name, self._wrap_to_host)
         self.wrap(arrays, "_copy_single_device_array_to_host_async", self._wrap_prefetch)
+        if hasattr(src.lib._jax, "batched_copy_to_host_async"):
+            self.wrap(src.lib._jax, "batched_copy_to_host_async", self._wrap_batched_prefetch)
         self._forget_fast_paths()
 
     def remove(self) -> None:
@@ -109,7 +133,7 @@ class JaxAdapter(Adapter):
         return nbytes >= SURE_WIN and costs.engine_wins(nbytes)  # JAX's own cannot be timed.
 
     def _is_large(self, obj: Any, least: int) -> bool:
-        return type(obj) in self._arrays and obj.nbytes >= least
+        return type(obj) in self._arrays and _nbytes(obj) >= least
 
     # Uploads
 
@@ -122,6 +146,9 @@ class JaxAdapter(Adapter):
 
         def get_data(executable: Any, tree: Any, flat: Any, *rest: Any, **options: Any) -> Any:
             data = stock(executable, tree, flat, *rest, **options)
+            return examine(partial(with_layouts, data, flat), data)
+
+        def with_layouts(data: Any, flat: Any) -> Any:
             if data is None or not self.copier.active or not any(map(wanted, flat)):
                 return data
             args = [*data.const_args, *flat]
@@ -139,7 +166,16 @@ class JaxAdapter(Adapter):
         return get_data
 
     def _wrap_shard_args(self, stock: Callable[..., Any]) -> Any:
-        arrays, marked = self._arrays, self._marked
+        marked = self._marked
+
+        def choose(shardings: Sequence[Any], layouts: list[Any], args: Sequence[Any]) -> list[int]:
+            least = 0 if traffic.profiling else SMALLEST
+            return [
+                i
+                for i, arg in enumerate(args)
+                if self._is_large(arg, least)
+                if layouts[i] is None and ordinal_of(shardings[i]) is not None
+            ]
 
         def shard_args(
             shardings: Sequence[Any],
@@ -150,12 +186,10 @@ class JaxAdapter(Adapter):
         ) -> Any:
             layouts = [None if type(layout) is marked else layout for layout in layouts]
             columns = shardings, layouts, copy_semantics, args
-            ours = {
-                i: self._upload(stock, *(column[i] for column in columns))
-                for i, arg in enumerate(args)
-                if type(arg) in arrays and (arg.nbytes >= SMALLEST or traffic.profiling)
-                if canonicalize and layouts[i] is None and ordinal_of(shardings[i]) is not None
-            }
+            chosen: list[int] = []
+            if canonicalize:
+                chosen = examine(partial(choose, shardings, layouts, args), chosen)
+            ours = {i: self._upload(stock, *(column[i] for column in columns)) for i in chosen}
             if not ours:
                 return stock(*columns, canonicalize)
             rest = ([item for i, item in enumerate(column) if i not in ours] for column in columns)
@@ -192,37 +226,39 @@ class JaxAdapter(Adapter):
             upload.visit(ordinal_of(sharding), work)
             return src.pxla.batched_device_put(aval, sharding, [result], [device])
 
-        if a.nbytes < SMALLEST:
-            return self.copier.leave(self, "upload", a.nbytes, stock, Reason.SMALL)
-        self._budget.note_upload(a.nbytes / costs.STOCK_RATE)
-        return self.copier.upload(self, Source.of(np.asarray(a)), ours, stock)
+        def work(stock: Callable[[], Any]) -> Any:
+            if (nbytes := _nbytes(a)) < SMALLEST:
+                return self.copier.leave(self, "upload", nbytes, stock, Reason.SMALL)
+            self._budget.note_upload(nbytes / costs.STOCK_RATE)
+            return self.upload(a, ours, stock)
+
+        return guarded(work, stock)
 
     def _wrap_array(self, stock: Callable[..., Any]) -> Any:
         """Stock would narrow a float64 array on the host, to a new temporary each time."""
 
         def array(object: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
-            large = self._is_large(object, SMALLEST)
-            if large and not args and self._only_narrows(object, dtype, **options):
+            is_ndarray = type(object) in (np.ndarray, np.memmap) and not args
+            if is_ndarray and examine(partial(self._only_narrows, object, dtype, options), False):
                 return stock(self._jax.device_put(object), dtype, **{**options, "copy": False})
             return stock(object, dtype, *args, **options)
 
         return array
 
-    def _only_narrows(self, a: Array, dtype: Any, **options: Any) -> bool:
+    def _only_narrows(self, a: Array, dtype: Any, options: dict[str, Any]) -> bool:
         src = self._src
-        if (
-            type(a) not in (np.ndarray, np.memmap)
-            or a.dtype.char not in "dDlLqQ"
-            or not a.dtype.isnative
-        ):
+        if a.nbytes < SMALLEST or a.dtype.char not in "dDlLqQ" or not a.dtype.isnative:
+            return False
+        # Stock runs a program on the array, and these check that program's result.
+        if src.config.debug_nans.value or src.config.debug_infs.value:
             return False
         placed = options.get("device") is not None or options.get("out_sharding") is not None
         if placed or not src.core.trace_state_clean() or not src.mesh.get_concrete_mesh().empty:
             return False
         narrow = src.dtypes.canonicalize_dtype(a.dtype)
         wanted = dtype is None or (isinstance(dtype, type | np.dtype | str) and narrow == dtype)
-        guarded = src.config.transfer_guard_host_to_device.value not in (None, "allow")
-        return bool(narrow != a.dtype and wanted and not guarded and self.copier.active)
+        is_guarded = src.config.transfer_guard_host_to_device.value not in (None, "allow")
+        return bool(narrow != a.dtype and wanted and not is_guarded and self.copier.active)
 
     # Downloads
 
@@ -230,25 +266,37 @@ class JaxAdapter(Adapter):
         large = array.nbytes >= costs.SMALLEST and is_plain_dtype(array.dtype)
         return bool(large and self.copier.active and ordinal_of(array.sharding) is not None)
 
+    def _lets_prefetch(self, array: Any) -> bool:
+        """Whether JAX is to begin its own download of the array. If so, we make none."""
+        if self._can_fetch(array):
+            # `device_get` asks for the values next, and the engine can beat this head start.
+            is_next = self._src.lib.guard_lib.thread_local_state().explicit_device_get
+            if is_next and costs.engine_wins(array.nbytes):
+                return False
+            forget = partial(self._prefetched.pop, id(array))
+            self._prefetched[id(array)] = weakref.ref(array, forget)
+        return True
+
     def _wrap_prefetch(self, stock: Callable[[Any], None]) -> Any:
         def prefetch(array: Any) -> None:
-            if self._can_fetch(array):
-                # `device_get` asks for the values next, and the engine can beat this head start.
-                is_next = self._src.lib.guard_lib.thread_local_state().explicit_device_get
-                if is_next and costs.engine_wins(array.nbytes):
-                    return
-                forget = partial(self._prefetched.pop, id(array))
-                self._prefetched[id(array)] = weakref.ref(array, forget)
-            stock(array)
+            if examine(partial(self._lets_prefetch, array), True):
+                stock(array)
+
+        return prefetch
+
+    def _wrap_batched_prefetch(self, stock: Callable[[Any], None]) -> Any:
+        def prefetch(arrays: Any) -> None:
+            if rest := examine(lambda: list(filter(self._lets_prefetch, arrays)), arrays):
+                stock(rest)
 
         return prefetch
 
     def _wrap_to_host(self, stock: Callable[[Any], tuple[Array, bool]]) -> Any:
         def to_host(array: Any) -> tuple[Array, bool]:
-            if not self._can_fetch(array) or id(array) in self._prefetched:
+            if id(array) in self._prefetched or not examine(partial(self._can_fetch, array), False):
                 return stock(array)
-            return self.copier.download(
-                self, array.nbytes, lambda copy: self._fetch(copy, array), lambda: stock(array)
+            return self.download(
+                array.nbytes, lambda copy: self._fetch(copy, array), lambda: stock(array)
             )
 
         return to_host

@@ -56,7 +56,9 @@ def _program(shape: tuple[int, ...], dtype: np.dtype[Any], device: Any, default:
     def allocate() -> Any:
         return jax.numpy.zeros(shape, dtype)
 
-    placed = {} if device is None else {"out_shardings": jax.sharding.SingleDeviceSharding(device)}
+    # From JAX 0.12 on, the class's name is deprecated.
+    on = vars(jax.sharding).get("make_single_device_sharding") or jax.sharding.SingleDeviceSharding
+    placed = {} if device is None else {"out_shardings": on(device)}
     traced = jax.jit(allocate, **placed).trace()
     if traced.jaxpr.consts:  # All its results could then share one buffer.
         raise ValueError("JAX cannot allocate an array inside ensure_compile_time_eval")

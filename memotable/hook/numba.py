@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from memotable.device.context import Context
-from memotable.hook.adapter import Adapter, UnrecognizedError, is_noticed, require
+from memotable.frameworks.modules import imported
+from memotable.hook.adapter import Adapter, UnrecognizedError, is_noticed, require, require_version
 from memotable.hook.copier import Copier
-from memotable.hook.copies import DeclinedError, Download, Source, Upload
+from memotable.hook.copies import DeclinedError, Download, Upload
 from memotable.host import Array
 from memotable.host.layout import Layout
 
@@ -30,6 +31,9 @@ class NumbaAdapter(Adapter):
 
     def __init__(self, module: Any, copier: Copier) -> None:
         super().__init__(module, copier)
+        if (package := imported("numba_cuda")) is None:
+            raise UnrecognizedError("this is Numba's own CUDA target: install numba-cuda")
+        require_version("numba-cuda", package.__version__)
         require(module, "cudadrv.driver")
         if "simulator" in module.cudadrv.driver.__name__:
             raise UnrecognizedError("its CUDA simulator is on")
@@ -55,9 +59,8 @@ class NumbaAdapter(Adapter):
         def host_to_device(dst: Any, src: Any, size: int, stream: Any = 0) -> None:
             if not _is_noticed(src) or src.nbytes != size:
                 return stock(dst, src, size, stream)
-            return self.copier.upload(
-                self,
-                Source.of(src),
+            return self.upload(
+                src,
                 lambda upload: self._send(upload, src, self._driver.device_pointer(dst), stream),
                 lambda: stock(dst, src, size, stream),
             )
@@ -78,8 +81,7 @@ class NumbaAdapter(Adapter):
         def device_to_host(dst: Any, src: Any, size: int, stream: Any = 0) -> None:
             if not _is_noticed(dst) or dst.nbytes != size:
                 return stock(dst, src, size, stream)
-            return self.copier.download(
-                self,
+            return self.download(
                 size,
                 lambda copy: self._fetch(copy, dst, self._driver.device_pointer(src), stream),
                 lambda: stock(dst, src, size, stream),
@@ -117,9 +119,9 @@ class NumbaAdapter(Adapter):
             self._fetch(download, a, int(view.ptr), stream)
 
         is_output = type(hint) is cuda.Out
-        view, then = stock() if is_output else self.copier.upload(self, Source.of(a), ours, stock)
+        view, then = stock() if is_output else self.upload(a, ours, stock)
         if type(hint) is not cuda.In:
-            then = functools.partial(self.copier.download, self, a.nbytes, write_back, then)
+            then = functools.partial(self.download, a.nbytes, write_back, then)
         retr.append(then)
         return view
 

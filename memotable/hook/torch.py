@@ -12,7 +12,7 @@ import numpy as np
 
 from memotable.device.context import Context
 from memotable.hook import costs
-from memotable.hook.adapter import Adapter, is_noticed, require
+from memotable.hook.adapter import Adapter, examine, guarded, is_noticed, require, require_version
 from memotable.hook.copier import Copier
 from memotable.hook.copies import DeclinedError, Download, Source, Upload
 from memotable.hook.torch_copies import Cuda, Tensor, dense_axes, fetch, send
@@ -20,7 +20,6 @@ from memotable.hook.torch_functions import MethodStandIn, StandIn
 from memotable.host import Array, tensors
 from memotable.host.inputs import owner_of, owner_of_storage
 from memotable.host.memory import address, array_at, ask_for_huge_pages
-from memotable.interrupts import reraise_interrupt
 from memotable.traffic import Direction, Reason, traffic
 
 Stock = Callable[[], Tensor]
@@ -49,6 +48,7 @@ class TorchAdapter(Adapter):
     def __init__(self, module: Any, copier: Copier) -> None:
         super().__init__(module, copier)
         self._cuda = Cuda(module)
+        require_version("torch", module.__version__)
         require(module, *_SEAMS)
         self._torch = module
         self._plain = module.Tensor, module.nn.Parameter
@@ -125,7 +125,7 @@ class TorchAdapter(Adapter):
             tensor = stock(*args, **options)
             if (nbytes := args[0].nbytes) < costs.SMALLEST or self.copier.at_rest(nbytes):
                 return tensor
-            return self._linked(tensor, args[0])
+            return examine(partial(self._linked, tensor, args[0]), tensor)
 
         return StandIn(self._torch, stock, from_numpy)
 
@@ -254,7 +254,7 @@ class TorchAdapter(Adapter):
             allocate = partial(self._cuda.empty_like, tensor, device=device, dtype=dtype)
             return send(self._cuda, copy, tensor, allocate, non_blocking=False)
 
-        return partial(self.copier.upload, self, Source.of(a), upload, stock)
+        return partial(self.upload, a, upload, stock)
 
     def _plan(
         self, direction: Direction, source: Tensor, ours: Callable[[Any], Tensor], stock: Stock
@@ -297,9 +297,5 @@ class TorchAdapter(Adapter):
 def _choose(
     plan: Callable[..., Stock], stock: Stock, first: Any, args: Any, options: dict[str, Any]
 ) -> Tensor:
-    try:
-        action = plan(stock, first, *args, **options)
-    except (TypeError, RuntimeError, ValueError) as error:  # The stock call judges its arguments.
-        reraise_interrupt(error)
-        action = stock
-    return action()
+    """A bad argument makes `plan` fail, and the stock call then judges it."""
+    return guarded(lambda stock: plan(stock, first, *args, **options)(), stock)

@@ -6,11 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from memotable._native import loader
+from memotable.host import float_errors
 from memotable.host.image import Image
 
 NativeImage: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], str, str]
-
-_SIGNALLING_NAN = np.array([0x7FF0_0000_0000_0001], np.uint64).view(np.float64)
 
 
 def of_bytes(start: int, nbytes: int) -> NativeImage:
@@ -38,7 +37,6 @@ def _dtype_names(source: np.dtype[Any], target: np.dtype[Any]) -> tuple[str, str
 
 
 def report_float_errors(flags: int) -> None:
-    """Have NumPy meet the same errors, so that it warns or raises as `np.errstate` says."""
     engine = loader.engine()
-    causes = {engine.OVERFLOW: [1e300], engine.UNDERFLOW: [1e-300], engine.INVALID: _SIGNALLING_NAN}
-    np.concatenate([values for flag, values in causes.items() if flags & flag]).astype(np.float32)
+    names = {engine.OVERFLOW: "over", engine.UNDERFLOW: "under", engine.INVALID: "invalid"}
+    float_errors.report([name for flag, name in names.items() if flags & flag])

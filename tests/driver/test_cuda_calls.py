@@ -1,9 +1,12 @@
 """The CUDA driver's own logic, against stand-ins for the bindings."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
+import shutil
 import signal
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -116,3 +119,31 @@ def test_a_spare_pool_that_the_driver_refuses_is_passed_over(driver, pools):
     driver.release_pool(driver.create_pool(0))
     driver.trim_pool = refuse
     assert int(driver.create_pool(0)) == 2
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_mig_slices_of_one_card_have_their_own_uuids(tmp_path, monkeypatch):
+    """As in NVIDIA's driver, the first version of the call gives the whole card's."""
+    others = {*cuda._ATOMIC, *cuda._ENGINE_OPERATIONS, "cuPointerGetAttribute"}
+    source = [f"int {name}() {{ return 0; }}" for name in others if "Uuid" not in name]
+    source += [
+        "int cuDeviceGetUuid(char *uuid, int device) { uuid[15] = 9; return 0; }",
+        "int cuDeviceGetUuid_v2(char *uuid, int device) { uuid[15] = device; return 0; }",
+    ]
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "driver.so"]
+    subprocess.run(command, input="\n".join(source), text=True, check=True)
+    library = ctypes.CDLL(tmp_path / "driver.so")
+    monkeypatch.setattr(cuda.ctypes, "CDLL", lambda name: library)
+    bindings = SimpleNamespace(cuDriverGetVersion=lambda: (0, 12090), cuInit=lambda flags: (0,))
+    monkeypatch.setattr(cuda, "cu", bindings)
+    assert [cuda.CudaDriver().device_uuid(n) for n in (1, 2)] == [
+        (1).to_bytes(16),
+        (2).to_bytes(16),
+    ]
+
+
+@pytest.mark.cuda
+def test_a_real_devices_uuid_is_the_one_that_cupy_gives(backend):
+    properties = backend.xp.cuda.runtime.getDeviceProperties(0)
+    assert backend.driver.device_uuid(0).startswith(properties["uuid"][:16])
+    assert any(backend.driver.device_uuid(0))

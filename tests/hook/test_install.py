@@ -6,10 +6,12 @@ import sys
 import threading
 
 import pytest
-from support import MiB, random, run_python
+from stand_ins import TorchOnCpu
+from support import ROOT, MiB, random, run_python
 
 import memotable
 from memotable import hook
+from memotable.hook.adapter import TESTED_VERSIONS, guarded
 from memotable.hook.imports import ImportWatcher
 from memotable.settings import parse_libraries
 from memotable.traffic import traffic
@@ -118,6 +120,48 @@ def test_an_unknown_version_is_left_alone(as_on_a_gpu, monkeypatch, library, mod
     with memotable.install(libraries=[library]):
         assert traffic.left_alone == {library: f"this version has no {module}.{seam}"}
     assert hook.why_left_alone(library) == traffic.left_alone[library]
+
+
+@pytest.mark.parametrize("version", ["0.0.9", "99.0.0"])
+@pytest.mark.parametrize("package", TESTED_VERSIONS)
+@pytest.mark.filterwarnings("ignore")
+def test_only_tested_versions_are_hooked(as_on_a_gpu, monkeypatch, package, version):
+    module, library = pytest.importorskip(package.replace("-", "_")), package.partition("-")[0]
+    importlib.import_module(hook._MODULES[library])
+    if package == "torch":
+        monkeypatch.setattr("memotable.hook.torch.Cuda", TorchOnCpu)
+    assert hook.why_left_alone(library) is None
+    monkeypatch.setattr(module, "__version__", version)
+    with memotable.install():
+        assert traffic.left_alone[library].startswith(f"this is {package} {version}, and the hook")
+        patched = {adapter.name for adapter in hook._hook.copier.libraries}
+        imported = {name for name, module in hook._MODULES.items() if module in sys.modules}
+        assert patched == imported - {*traffic.left_alone}
+
+
+def test_the_manual_gives_the_tested_versions():
+    manual = (ROOT / "docs" / "hook.md").read_text()
+    for package, ((a, b), (c, d)) in TESTED_VERSIONS.items():
+        assert f"| `{package}` | {a}.{b} to {c}.{d} |" in manual
+
+
+@pytest.mark.parametrize("fails", ["before", "after"])
+def test_an_error_of_ours_gives_the_stock_result_of_one_call(fails):
+    calls = []
+
+    def work(stock):
+        if fails == "after":
+            stock()
+        raise AttributeError
+
+    assert (guarded(work, lambda: calls.append(1) or "stock"), calls) == ("stock", [1])
+
+
+def test_the_librarys_own_error_comes_out_of_one_call():
+    calls = []
+    with pytest.raises(ZeroDivisionError):
+        guarded(lambda stock: stock(), lambda: calls.append(1) or 1 / 0)
+    assert calls == [1]
 
 
 def test_a_patch_that_fails_half_way_is_undone(as_on_a_gpu, monkeypatch):

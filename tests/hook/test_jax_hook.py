@@ -125,6 +125,72 @@ def test_each_kind_of_upload_is_sent_twice_in_all_and_sees_a_change(hooked, uplo
         assert [int((each == 1234).sum()) for each in (results[-1], upload(x))] == [0, 1]
 
 
+def test_small_operands_of_every_kind_work(hooked, monkeypatch):
+    for profiling in False, True:
+        monkeypatch.setattr(traffic, "profiling", profiling)
+        with hooked():
+            results = [jnp.ones(3) + other for other in (np.ones(3), np.float32(1), 1, jnp.ones(3))]
+        np.testing.assert_array_equal(results, np.full((4, 3), 2))
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        "memotable.hook.jax.ordinal_of",
+        "memotable.hook.jax._nbytes",
+        "memotable.hook.jax.JaxAdapter._only_narrows",
+        "memotable.hook.jax.JaxAdapter._can_fetch",
+        "memotable.hook.jax_arrays.CompileBudget.note_upload",
+        "memotable.hook.adapter.Source",
+        "memotable.traffic.Traffic.line",
+        "memotable.traffic.Line.add",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_an_error_of_ours_never_reaches_the_program(hooked, monkeypatch, flaw):
+    x = random(4 * MiB, "f8")
+    with hooked():
+        monkeypatch.setattr(flaw, lambda *_: 1 / 0)
+        for upload in [*UPLOADS.values()] * 2:
+            assert jax.device_get(upload(x)).sum(dtype="f8") == x.sum()
+
+
+@pytest.mark.parametrize(
+    ("check", "value"),
+    [
+        (jax.debug_nans, np.nan),
+        (jax.debug_infs, np.inf),
+        (partial(np.errstate, over="raise"), 1e300),
+        (partial(np.errstate, under="raise"), 1e-300),
+        (partial(np.errstate, over="warn"), 1e300),  # Warnings are errors here.
+    ],
+)
+@pytest.mark.parametrize("name", ["device_put", "asarray", "array"])
+def test_checks_of_the_values_raise_as_in_stock(hooked, check, value, name):
+    """Jitted functions are left out, since stock JAX crashes when their cast raises."""
+    x = random(4 * MiB, "f8")
+    x[1000] = value
+
+    def raises(scope):
+        try:
+            with scope:
+                UPLOADS[name](x).block_until_ready()
+        except (FloatingPointError, RuntimeWarning):
+            return True
+        return False
+
+    def outcomes():
+        return [raises(scope()) for scope in [partial(np.errstate, all="ignore"), check] * 4]
+
+    expected = outcomes()
+    with hooked() as table:
+        with jax.enable_x64(True):  # A kernel could narrow this entry, and would report nothing.
+            for _ in range(3):
+                jax.device_put(x)
+        assert table.stats().hits > 0
+        assert outcomes() == expected
+
+
 def test_donating_a_result_harms_no_later_one(hooked):
     x, negate = random(4 * MiB, "f4"), jax.jit(lambda a: -a, donate_argnums=0)
     with hooked() as table:
