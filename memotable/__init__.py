@@ -45,8 +45,10 @@ __all__ = [
     "using_resource",
 ]
 
-# `memotable run` must not import NumPy before its program does, which may yet set variables such as
-# OMP_NUM_THREADS. It leaves these names to the program's own import: see `workers/package.py`.
+# These names need NumPy, which would slow the start and the end of every `memotable run`. Neither
+# uses them, and the program in between imports the package as usual.
 _command = sys.orig_argv[-len(sys.argv) :]  # While `-m` imports a package, `argv` does not name it.
-if TYPE_CHECKING or _command[1:2] != ["run"] or Path(_command[0]).stem != "memotable":
+_is_starting = _command[1:2] == ["run"] and Path(_command[0]).stem == "memotable"
+_is_ending = getattr(sys.modules.get("_memotable_startup"), "is_ending", False)
+if TYPE_CHECKING or not (_is_starting or _is_ending):
     from memotable.exports import *

@@ -13,6 +13,7 @@ from memotable.sizes import parse_size
 
 try:
     from distributed import WorkerPlugin
+    from distributed.worker import WORKER_ANY_RUNNING
 except ImportError as error:
     raise ImportError(
         "memotable.dask needs Dask's `distributed` package: install memotable[dask]",
@@ -50,7 +51,8 @@ class Plugin(WorkerPlugin):  # type: ignore[misc]
     """Installs the hook on each worker, present and future, with that worker's default table.
 
     `limit` and `validate` are as for `MemoTable`. None leaves the worker's own setting, which
-    MEMOTABLE_LIMIT and MEMOTABLE_VALIDATE give. A second plugin replaces the first.
+    MEMOTABLE_LIMIT and MEMOTABLE_VALIDATE give. A second plugin replaces the first's settings,
+    and keeps the entries.
     """
 
     name = "memotable"
@@ -69,13 +71,23 @@ class Plugin(WorkerPlugin):  # type: ignore[misc]
             _process.configure(self.limit, self.validate)
 
     def teardown(self, worker: Any) -> None:
-        global _process
+        # Dask replaces a plugin by tearing the old one down just before it sets the new one up.
+        # So the entries are given up only once the event loop has had its turn.
         with _lock:
-            if (process := _process) is not None:
-                process.workers.discard(id(worker))
-                if not process.workers:
-                    _process = None
-                    process.close()
+            if _process is not None:
+                _process.workers.discard(id(worker))
+        if worker.status in WORKER_ANY_RUNNING:
+            worker.loop.add_callback(_close_if_unused)
+        else:
+            _close_if_unused()
+
+
+def _close_if_unused() -> None:
+    global _process
+    with _lock:
+        if (process := _process) is not None and not process.workers:
+            _process = None
+            process.close()
 
 
 def reclaim(client: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Every public name of the package, which `memotable run` loads late."""
+"""Every public name of the package. `memotable run` itself does without them."""
 
 from memotable import jax as jax
 from memotable import resources as resources

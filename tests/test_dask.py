@@ -36,7 +36,9 @@ CLUSTER = """
             client.submit(total, x, turn, workers=[worker], pure=False)
             for worker in client.nthreads() for turn in range(4)
         ]
-        seen = {"sums": client.gather(tasks), "during": list(client.run(state).values())}
+        seen = {"sums": client.gather(tasks)}
+        client.register_plugin(memotable.dask.Plugin(limit="64MiB"))  # This must keep the entries.
+        seen["during"] = list(client.run(state).values())
         reports = memotable.dask.report(client, holders=False)
         seen["addresses"] = reports.keys() == client.nthreads().keys()
         seen["totals"] = [report.to_dict()["totals"] for report in reports.values()]

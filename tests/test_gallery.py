@@ -19,10 +19,10 @@ from benchmarks.gallery.results import compare
 from benchmarks.gallery.trials import Run, Settings, Trial, take_turns
 
 TOY = """
-import sys, threading
+import os, sys, threading
 from benchmarks.gallery.programs.job import run
 
-hooked = "memotable.cli" in sys.modules
+hooked = "MEMOTABLE_RUN" in os.environ
 run(lambda job: {{"x": {}}})
 """
 

@@ -2,11 +2,14 @@
 
 import ast
 import importlib.resources
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 from support import ROOT, run_python, start_python
 
 import memotable
+from memotable.hook.adapter import TESTED_VERSIONS
 
 # Lowest first. A module may import from its own package, and from any row before its own.
 LAYERS = [
@@ -57,6 +60,21 @@ def test_the_exports_are_pinned():
 
 def test_the_version_is_the_distributions():
     assert f'\nversion = "{memotable.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_the_extras_install_only_releases_that_the_hook_supports():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for package, (oldest, (major, minor)) in TESTED_VERSIONS.items():
+        library = package.partition("-")[0]
+        ranges = [Requirement(extras[name][0]).specifier for name in (library, f"{library}-cuda12")]
+        assert any("{}.{}".format(*oldest) in each for each in ranges)
+        assert [f"{major}.{minor}" in ranges[0], f"{major}.{minor + 1}" in ranges[0]] == [
+            True,
+            False,
+        ]
+    assert "jax=={}.{}.0 ".format(*TESTED_VERSIONS["jax"][0]) in (ROOT / ".ci/run").read_text()
 
 
 def imports_of(path):

@@ -13,11 +13,11 @@ from memotable.errors import MemoTableError
 from memotable.frameworks.modules import LIBRARIES
 from memotable.settings import parse_libraries
 from memotable.sizes import parse_size
-from memotable.workers.leader import Settings
+from memotable.workers.run import Run
 
 __all__ = ["main"]
 
-_RUN_USAGE = "memotable run [options] (script.py | -m module) [args ...]"
+_RUN_USAGE = "memotable run [options] (script.py | -m module | command) [args ...]"
 _TAKE_A_VALUE = "--limit", "--report", "--libraries"
 
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         usage=_RUN_USAGE,
         help="run a program with its transfers cached and sped up",
         description="Run a program as Python would, with the transfers of CuPy, PyTorch, JAX and "
-        "Numba cached and sped up. All that follows the script or module is the program's own.",
+        "Numba cached and sped up. All that follows the program's name is the program's own.",
         allow_abbrev=False,
     )
     runner.add_argument(
@@ -72,9 +72,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(ours)
     if options.command == "run":
         if program in ([], ["-m"]):
-            runner.error("name a script, or a module after -m")
-        settings = Settings(options.limit, options.libraries, options.profile)
-        return run(program, settings, not options.no_children, options.report)
+            runner.error("name a script, a command, or a module after -m")
+        report = options.report and os.path.abspath(options.report)  # The program may move.
+        settings = Run(options.limit, options.libraries, options.profile, report)
+        return run(program, settings, not options.no_children)
     try:
         status = _command(options)
         print(end="", flush=True)
@@ -87,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _command(options: argparse.Namespace) -> int:
     if options.command == "seccomp":
         return seccomp()
-    # A program under `run` must start without NumPy, which these import.
+    # These import NumPy, which would slow the start of `run`.
     from memotable.cli.demo import demo
     from memotable.cli.doctor import doctor
 

@@ -16,7 +16,7 @@ from memotable._native import loader
 from memotable._native.cores import usable_cores
 from memotable.backends.base import Backend
 from memotable.cli import measure
-from memotable.cli.detector import describe_detector
+from memotable.detect.advice import describe_detector
 from memotable.detect.registry import registry
 from memotable.diagnostics.transfers import format_seconds
 from memotable.errors import BackendError, MemoTableError

@@ -1,55 +1,91 @@
-"""`memotable run`: a program under the hook, with a summary and perhaps a report at its end."""
+"""`memotable run`: checking the settings, and then becoming the program.
 
-import atexit
-import contextlib
+This process is replaced by a new Python, or by the command, so the program starts exactly as it
+would have. It finds memotable through the environment, as its workers do: see `workers/startup/`.
+"""
+
 import os
+import re
+import shutil
+import signal
 import sys
-import time
 from pathlib import Path
 
-from memotable.cli.launch import NoProgramError, hide_our_frames, launch
-from memotable.cli.summary import Summary
-from memotable.diagnostics.transfers import format_transfers
 from memotable.errors import MemoTableError
 from memotable.frameworks.modules import LIBRARIES, is_installed
-from memotable.interrupts import ignoring, reraise_interrupt
+from memotable.interrupts import reraise_interrupt
 from memotable.settings import choose_libraries, default_backend_name, default_limit, default_mode
-from memotable.workers.leader import Leader, Settings
-from memotable.workers.ledger import Ledger
+from memotable.workers.ending import say
+from memotable.workers.ledger import Address, create_ledger
+from memotable.workers.run import Run
+from memotable.workers.startup._memotable_pythonpath import with_folder
 
 _DEVICE_FILES = "/dev/nvidiactl", "/dev/dxg"  # The second is WSL's.
 
 
-def run(program: list[str], settings: Settings, children: bool, report: str | None) -> int:
-    """Nothing here starts CUDA or imports NumPy: the program may yet configure them, or fork."""
-    path = None if report is None else Path(report).absolute()  # the program may change directory
-    if path is not None and (problem := _why_unwritable(path)):
-        _say(f"cannot write the report to {report}: {problem}")
+def run(program: list[str], settings: Run, children: bool) -> int:
+    """This returns only if the program cannot start."""
+    if settings.report is not None and (problem := _why_unwritable(Path(settings.report))):
+        say(f"cannot write the report to {settings.report}: {problem}")
         return 2
     try:
         _check_environment(settings)
-        main = Leader(settings, _new_ledger() if children else None)
     except (MemoTableError, ValueError) as error:
-        _say(str(error))
+        say(str(error))
         return 1
-    ending = _Ending(main, path)
-    atexit.register(ending.finish)  # so after the program's threads and its own exit handlers
+    if (command := _command_for(program)) is None:
+        say(f"cannot run {program[0]!r}: No such file, and no such command on PATH")
+        return 2
+    if _python_flags() and (sys.flags.ignore_environment or sys.flags.no_site):
+        say("left the program alone: under -E, -I or -S, Python cannot load the hook")
+        return _become(command, dict(os.environ))
+    return _become(command, _environment_for(settings, children))
+
+
+def _command_for(program: list[str]) -> list[str] | None:
+    """What Python could run comes before a command of the same name."""
+    path = Path(program[0])
+    if program[0] != "-m" and not path.is_file() and not (path / "__main__.py").exists():
+        if (found := shutil.which(program[0])) is not None:
+            return [found, *program[1:]]
+        if not path.exists():
+            return None
+    return [sys.executable, *_python_flags(), *["--"] * (program[0] != "-m"), *program]
+
+
+def _python_flags() -> list[str]:
+    """Those in `python -u -m memotable`. A console script's own are not meant for the program."""
+    spec = sys.modules["__main__"].__spec__
+    if spec is None or spec.name != "memotable.__main__":
+        return []
+    *flags, last = sys.orig_argv[1 : -len(sys.argv)] or ["-m"]
+    return [*flags, *filter("-".__ne__, [re.sub(r"^(-[a-zA-Z]*)m$", r"\1", last)])]
+
+
+def _environment_for(settings: Run, children: bool) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name != "MEMOTABLE_RUN"}
+    descriptor, address = _new_ledger() if children else (-1, None)
+    text = settings._replace(address=address).to_text()
+    if address is not None:
+        variables["MEMOTABLE_RUN"] = text
+    variables["MEMOTABLE_MAIN"] = f"{descriptor} {text}"  # The first Python takes this for itself.
+    variables["PYTHONPATH"] = with_folder(variables.get("PYTHONPATH"))
+    return variables
+
+
+def _become(command: list[str], variables: dict[str, str]) -> int:
     try:
-        launch(program)
-    except NoProgramError as error:
-        atexit.unregister(ending.finish)
-        _say(str(error))
-        return error.status
-    except SystemExit:
-        raise
-    except BaseException as error:
-        ending.fail(error)
-        hide_our_frames(error)
-        raise
-    return 0
+        if os.name != "posix":  # There, `exec` would leave the program in the background.
+            return os.spawnve(os.P_WAIT, command[0], command, variables)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a shell would too.
+        os.execve(command[0], command, variables)
+    except OSError as error:
+        reraise_interrupt(error)
+        say(f"cannot run {command[0]!r}: {error.strerror}")
+        return 126
 
 
-def _check_environment(settings: Settings) -> None:
+def _check_environment(settings: Run) -> None:
     """Refuse now what the first large copy would find to be wrong."""
     default_limit(), default_mode(), choose_libraries(settings.libraries)
     looks_ready = (
@@ -64,13 +100,13 @@ def _check_environment(settings: Settings) -> None:
         get_backend()  # Its error names what is missing.
 
 
-def _new_ledger() -> Ledger | None:
+def _new_ledger() -> tuple[int, Address | None]:
     try:
-        return Ledger.create()
+        return create_ledger()
     except OSError as error:
         reraise_interrupt(error)
-        _say(f"child processes will be left alone: {error}")
-        return None
+        say(f"child processes will be left alone: {error}")
+        return -1, None
 
 
 def _why_unwritable(path: Path) -> str | None:
@@ -79,58 +115,3 @@ def _why_unwritable(path: Path) -> str | None:
     if not path.parent.is_dir():
         return "its folder does not exist"
     return None if os.access(path if path.exists() else path.parent, os.W_OK) else "no permission"
-
-
-def _say(line: str, lead: str = "memotable: ") -> None:
-    with contextlib.suppress(OSError, ValueError):  # the program may have closed it
-        if sys.stderr is not None:
-            print(lead + line, file=sys.stderr, flush=True)
-
-
-class _Ending:
-    """Whatever goes wrong here, the program's outcome stays its own."""
-
-    def __init__(self, main: Leader, path: Path | None) -> None:
-        self._main = main
-        self._start = time.perf_counter()
-        self._path = path
-        self._pid = os.getpid()  # a forked child ends the same way, and must say nothing
-        self._last_word: str | None = None
-
-    def fail(self, error: BaseException) -> None:
-        """Report now, while the traceback holds the variables that filled the device."""
-        if os.getpid() != self._pid:
-            return
-        if self._main.member is not None:  # Importing NumPy now could end a process that is full.
-            self._write_report()
-        is_full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-        if is_full and self._path is None:
-            self._last_word = "run with --report FILE to see what held the memory"
-
-    def finish(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        seconds = time.perf_counter() - self._start
-        self._write_report()
-        with ignoring(Exception):
-            sys.stdout.flush()  # so that the summary comes last where both go to one file
-        summary = Summary(self._main, seconds)
-        for line in summary.lines():
-            _say(line)
-        if self._last_word is not None:
-            _say(self._last_word)
-        if self._main.settings.profile:
-            _say(format_transfers(summary.rows), lead="\n")
-
-    def _write_report(self) -> None:
-        if self._path is None or self._last_word is not None:
-            return
-        try:
-            from memotable.api import report_without_fail
-
-            report_without_fail().save(self._path)
-        except Exception as error:
-            reraise_interrupt(error)
-            self._last_word = f"cannot write the report to {self._path}: {error}"
-        else:
-            self._last_word = f"wrote the report to {self._path}"

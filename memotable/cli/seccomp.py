@@ -9,9 +9,9 @@ Read a container's seccomp profile from standard input, and print it with one mo
 userfaultfd with UFFD_USER_MODE_ONLY, which the write watch needs. The input may be a profile, an
 OCI config.json or the output of `crictl inspect`. On a Docker host:
 
-  id=$(docker run --detach --rm IMAGE sleep 60)
+  id=$(docker run --detach --rm --entrypoint sleep IMAGE 60)
   sudo cat /run/containerd/io.containerd.runtime.v2.task/moby/$id/config.json |
-    docker run --interactive --rm IMAGE memotable seccomp > memotable.json
+    docker run --interactive --rm --entrypoint memotable IMAGE seccomp > memotable.json
   docker run --security-opt seccomp=memotable.json --gpus all IMAGE ...
 
 docs/containers.md has the steps for Kubernetes and Podman.

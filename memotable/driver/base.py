@@ -61,7 +61,10 @@ class MemoryModel(NamedTuple):
 
 def cannot_start(cause: Exception) -> BackendError:
     if isinstance(cause, ImportError):
-        remedy = "Install the extra for your driver, memotable[cuda12] or memotable[cuda13]"
+        remedy = (
+            "Install the extra for your library: memotable[torch], memotable[jax], "
+            "memotable[numba], or for CuPy memotable[cuda12] or memotable[cuda13]"
+        )
     elif "after shutdown" in str(cause):
         remedy = "Some of what it imports needs the main thread: make a MemoTable before that ends"
     else:

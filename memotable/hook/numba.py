@@ -1,6 +1,7 @@
 """Numba: `to_device`, `copy_to_device`, `copy_to_host`, and host arrays as kernel arguments."""
 
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from memotable.device.context import Context
-from memotable.frameworks.modules import imported
+from memotable.frameworks.modules import is_installed
 from memotable.hook.adapter import Adapter, UnrecognizedError, is_noticed, require, require_version
 from memotable.hook.copier import Copier
 from memotable.hook.copies import DeclinedError, Download, Upload
@@ -31,9 +32,9 @@ class NumbaAdapter(Adapter):
 
     def __init__(self, module: Any, copier: Copier) -> None:
         super().__init__(module, copier)
-        if (package := imported("numba_cuda")) is None:
+        if not is_installed("numba_cuda"):
             raise UnrecognizedError("this is Numba's own CUDA target: install numba-cuda")
-        require_version("numba-cuda", package.__version__)
+        require_version("numba-cuda", importlib.import_module("numba_cuda").__version__)
         require(module, "cudadrv.driver")
         if "simulator" in module.cudadrv.driver.__name__:
             raise UnrecognizedError("its CUDA simulator is on")

@@ -11,7 +11,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from memotable.cache.stats import Counters
 from memotable.fork import after_fork
@@ -23,7 +23,6 @@ if sys.platform == "linux":
     import fcntl
 
 _COUNTERS = list(vars(Counters()))
-_MFD_CLOEXEC = 1
 
 
 class TableRecord(ctypes.Structure, Counters):
@@ -71,9 +70,24 @@ def _create_memory_file(name: str) -> int:
     libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "memfd_create"):
         raise OSError("this system has no memfd_create")
-    if (descriptor := libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+    if (descriptor := libc.memfd_create(name.encode(), 0)) < 0:
         raise OSError(number := ctypes.get_errno(), f"memfd_create: {os.strerror(number)}")
     return int(descriptor)
+
+
+def create_ledger() -> tuple[int, Address]:
+    """An empty ledger's descriptor, which stays open across `exec`, and its address."""
+    fd = _create_memory_file(f"memotable-{os.urandom(8).hex()}")
+    os.ftruncate(fd, _SIZE)
+    path = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
+    return fd, Address(path, os.readlink(path))
+
+
+def open_ledger(address: Address) -> "Ledger | None":
+    """None if the program has closed the descriptor that the address leads to."""
+    with ignoring(OSError):
+        return Ledger(address)
+    return None
 
 
 class Ledger:
@@ -87,18 +101,6 @@ class Ledger:
         self._lock = short_lock()
         self.process = 0  # This process gets its number with its first record.
         after_fork(self._forget_number)
-
-    @classmethod
-    def create(cls) -> Self:
-        # It stays open for the children.
-        fd = _create_memory_file(f"memotable-{os.urandom(8).hex()}")
-        try:
-            os.ftruncate(fd, _SIZE)
-            path = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
-            return cls(Address(path, os.readlink(path)))
-        except BaseException:
-            os.close(fd)
-            raise
 
     def _open(self) -> int:
         if os.readlink(self.address.path) != self.address.target:

@@ -1,26 +1,23 @@
 """One process's part in a run: its hook, its records and its share of the budget."""
 
 import contextlib
-import json
 
-from memotable import __version__, hook
+from memotable import hook
 from memotable.api import MemoTable, configure_default_table, default_table, store_of
 from memotable.cache.store import lru_listeners
 from memotable.fork import after_fork
 from memotable.traffic import traffic
 from memotable.workers.budget import SharedBudget
-from memotable.workers.leader import Settings
-from memotable.workers.ledger import Address, Ledger
+from memotable.workers.ledger import Ledger, open_ledger
 from memotable.workers.recording import Recorder
+from memotable.workers.run import Run
 
 
 class Member:
     """With no ledger, child processes are left alone. Nothing here starts a backend."""
 
-    def __init__(self, settings: Settings, ledger: Ledger | None) -> None:
+    def __init__(self, settings: Run, ledger: Ledger | None) -> None:
         global _member
-        if _member is not None:  # This process is the child of one run, and starts another.
-            _member.leave()
         self.settings = settings
         self.ledger = ledger
         self.recorder = Recorder(ledger)
@@ -53,12 +50,15 @@ class Member:
 _member: Member | None = None
 
 
-def join(text: str) -> None:
-    """Hook a child process. `text` is the variable that the `Leader` has set."""
-    run = json.loads(text)
-    if run["version"] != __version__:
-        raise RuntimeError(f"it has memotable {__version__}, not {run['version']}")
-    Member(Settings(*run["settings"]), Ledger(Address(*run["address"]))).recorder.record_traffic()
+def join(text: str, is_worker: bool) -> Member | None:
+    """Hook this process, unless it is a child that the run leaves alone."""
+    run = Run.from_text(text)
+    if not is_worker:
+        return Member(run, run.address and open_ledger(run.address))
+    if run.address is None:
+        return None
+    (member := Member(run, Ledger(run.address))).recorder.record_traffic()
+    return member
 
 
 @after_fork

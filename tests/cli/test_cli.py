@@ -2,15 +2,19 @@
 
 import functools
 import json
+import os
 import signal
+import sys
 import textwrap
 
 import pytest
-from support import MiB, start_python
+from support import ROOT, MiB, start_python
 
 import memotable
 from memotable.cli import main
 
+# Unlike `-m`, and like the console script, this does not put the working folder on the path.
+LAUNCH = "import sys, memotable.cli; sys.exit(memotable.cli.main())"
 INTROSPECT = """
     import __main__, sys
     print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
@@ -39,8 +43,8 @@ def as_python(python):
     def as_python(*program):
         stock, ours = python(*program), python("-m", "memotable", "run", *program)
         *errors, summary = ours.stderr.splitlines()
-        expected = [line for line in stock.stderr.splitlines() if "<frozen runpy>" not in line]
-        assert (ours.returncode, ours.stdout, errors) == (stock.returncode, stock.stdout, expected)
+        expected = stock.returncode, stock.stdout, stock.stderr.splitlines()
+        assert (ours.returncode, ours.stdout, errors) == expected
         assert summary.startswith("memotable: 0 hits")
         return ours
 
@@ -123,11 +127,83 @@ def test_an_import_of_memotable_that_fails_can_be_tried_again(python, write):
     assert python("-m", "memotable", "run", "s.py").stdout == "True\n"
 
 
-def test_numpy_alone_brings_in_no_module_of_ours(as_python, write):
-    """The hook needs `queue`, and would run the program's file of that name."""
-    write("queue.py", "raise SystemExit('this is another script')")
-    write("s.py", "import sys, numpy\nprint('memotable.api' in sys.modules)")
-    assert as_python("s.py").stdout == "False\n"
+def test_a_program_starts_with_the_modules_that_python_starts_with(as_python, write):
+    code = """
+        import sys
+        ours = {"_posixsubprocess", "atexit", "time"}  # No file of a program can have these names.
+        print(sorted(name for name in {*sys.modules} - ours if not name.startswith("_memotable")))
+    """
+    write("s.py", code)
+    as_python("s.py")
+
+
+@pytest.mark.parametrize("order", ["torch, {0}", "{0}, torch"])
+@pytest.mark.parametrize("name", ["json", "logging", "queue", "signal", "fractions", "textwrap"])
+def test_a_programs_own_module_is_hidden_by_none_of_ours(python, write, name, order):
+    write("torch.py", "")
+    write(f"{name}.py", "print('imported'); MINE = 1")
+    code = f"""
+        import {order.format(name)}
+        import sys, memotable, numpy
+        print({name}.MINE, sys.modules["{name}"] is {name})
+        memotable.shared(x := numpy.ones(8)), memotable.shared(x)
+    """
+    write("s.py", code)
+    options = "--profile", "--report", "r.json"
+    result = python("-P", "-c", LAUNCH, "run", *options, "s.py")
+    assert (result.returncode, result.stdout) == (0, "imported\n1 True\n"), result.stderr
+    assert result.stderr.startswith("memotable: 1 hit, 1 miss")
+    assert ("alone" in result.stderr, "wrote the report" in result.stderr) == (False, True)
+
+
+def test_pythons_own_options_are_passed_on(python, write):
+    write("s.py", "import sys; print(sys.flags, sys.warnoptions, sys._xoptions, __debug__)")
+    for ours, flags in ("-O -Werror -X utf8 -m", "-O -Werror -X utf8"), ("-BOm", "-BO"):
+        result = python(*ours.split(), "memotable", "run", "s.py")
+        assert result.stdout == python(*flags.split(), "s.py").stdout
+
+
+def test_a_python_that_ignores_the_environment_runs_the_program_and_says_so(write, tmp_path):
+    write("s.py", "import sys; print(sys.flags.ignore_environment)")
+    result = start_python("-E", "-m", "memotable", "run", str(tmp_path / "s.py"), cwd=ROOT)
+    assert (result.stdout, "left the program alone" in result.stderr) == ("1\n", True)
+
+
+@pytest.fixture
+def command(write, tmp_path):
+    """Makes an executable, and gives the variable that puts it on the path."""
+
+    def command(name, text):
+        write(f"bin/{name}", text)
+        (tmp_path / "bin" / name).chmod(0o755)
+        return {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+    return command
+
+
+@pytest.mark.parametrize("name", ["tool", "shim"])
+def test_a_console_script_runs_with_its_workers(python, command, tmp_path, name):
+    code = f"""\
+        #!{sys.executable}
+        import os, subprocess, sys
+        print(os.path.basename(sys.argv[0]), sys.argv[1:], flush=True)
+        work = "import memotable, numpy; memotable.shared(numpy.ones(8))"
+        subprocess.run([sys.executable, "-c", work], env=dict(os.environ))
+        sys.exit(3)
+    """
+    command("tool", code)
+    (tmp_path / name).mkdir()  # Python could not run this folder, so it does not count.
+    path = command("shim", '#!/bin/sh\nexec tool "$@"')
+    result = python("-m", "memotable", "run", name, "--limit", "a b", **path)
+    assert (result.returncode, result.stdout) == (3, "tool ['--limit', 'a b']\n")
+    assert "0 hits, 1 miss" in result.stderr
+    assert "this counts 1 worker" in result.stderr
+
+
+def test_a_command_that_cannot_start_is_named(python, command):
+    result = python("-m", "memotable", "run", "tool", **command("tool", "#!/no/such/python"))
+    assert (result.returncode, result.stderr.count("\n")) == (126, 1)
+    assert "cannot run" in result.stderr
 
 
 @pytest.mark.parametrize("inner", ["numpy", "memotable"])
@@ -319,7 +395,7 @@ def test_unmodified_cupy_code_gets_hits(python, write):
     [
         ("--report nowhere/r.html s.py", 2, "its folder does not exist"),
         ("missing.py", 2, "No such file"),
-        ("-m missing.too", 1, "no module named missing.too"),
+        ("-m missing.too", 1, "No module named 'missing'"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_program(python, write, arguments, status, message):

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from memotable.cli import detector, main
+from memotable.cli import main
+from memotable.detect import advice
 
 
 @pytest.mark.parametrize(
@@ -21,16 +22,16 @@ def test_the_step_is_one_that_would_work_here(
     no_watch, monkeypatch, tmp_path, linux, seccomp, variable, step
 ):
     (status := tmp_path / "status").write_text(f"Name:\tpython\nSeccomp:\t{seccomp}\n")
-    monkeypatch.setattr(detector.sys, "platform", "linux")
-    monkeypatch.setattr(detector, "_STATUS", status)
-    monkeypatch.setattr(detector.platform, "release", lambda: linux)
+    monkeypatch.setattr(advice.sys, "platform", "linux")
+    monkeypatch.setattr(advice, "_STATUS", status)
+    monkeypatch.setattr(advice.platform, "release", lambda: linux)
     monkeypatch.setenv("MEMOTABLE_WATCH", variable)
-    assert detector.describe_detector().startswith(f"digests alone; for faster hits, {step}")
+    assert advice.describe_detector().startswith(f"digests alone; for faster hits, {step}")
 
 
 @pytest.mark.watch
 def test_the_watch_is_named_only_if_the_table_uses_it():
-    names = [detector.describe_detector(mode).split(",")[0] for mode in ("auto", "digest", "trust")]
+    names = [advice.describe_detector(mode).split(",")[0] for mode in ("auto", "digest", "trust")]
     assert names == ["the write watch", "digests", "none"]
 
 

@@ -19,6 +19,8 @@ def hooking(table, clock, slow_link):
     def hooking(library):
         hook = Hook(lambda: table, [library])
         try:
+            if "the hook supports" in (cause := traffic.left_alone.get(library, "")):
+                pytest.skip(f"the adapter is off: {cause}")
             assert [each.name for each in hook.copier.libraries] == [library], traffic.left_alone
             yield table
         finally:

@@ -313,9 +313,10 @@ def test_a_link_keeps_nothing_alive_that_stock_would_drop(hooked):
         tensor, ref = torch.from_numpy(x), weakref.ref(x)
         tensor.cuda(), tensor.cuda()
         assert len(table) == 1
-        assert torch.equal(pickle.loads(pickle.dumps(tensor)), copy.deepcopy(tensor))
         del x, tensor
         assert (ref(), len(table)) == (None, 0)
+        tensor = torch.from_numpy(random(2 * MiB))
+        assert torch.equal(pickle.loads(pickle.dumps(tensor)), copy.deepcopy(tensor))
 
 
 def test_a_storage_that_has_moved_is_not_taken_for_its_old_array(hooked):
@@ -412,12 +413,20 @@ def moved_and_broken(x, device):
     return torch.asarray(y).cpu()
 
 
+def traced(x):
+    function = torch.jit.trace(lambda x: x.to(DEVICE) + 1, x * 0)
+    return lambda x, _: function(x)
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it is gone")
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "transform",
     [
-        lambda x: torch.jit.script(moved),
-        lambda x: (lambda f: lambda x, _: f(x))(torch.jit.trace(lambda x: x.to(DEVICE) + 1, x * 0)),
+        pytest.param(lambda x: torch.jit.script(moved), marks=needs_torchscript),
+        pytest.param(traced, marks=needs_torchscript),
         lambda x: torch.compile(moved, backend="eager", fullgraph=True),
         lambda x: torch.compile(moved, backend="aot_eager", fullgraph=True),
         lambda x: torch.compile(moved_and_broken, backend="eager"),
@@ -520,7 +529,7 @@ def test_all_that_works_too_when_pytorch_is_imported_under_the_hook():
         print(hook.copier.store)
         whole = torch.compile(moved, backend="aot_eager", fullgraph=True)
         broken = torch.compile(moved_and_broken, backend="eager")
-        for f in moved, whole, broken, torch.jit.script(moved):
+        for f in moved, whole, broken, getattr(torch.jit, "script", lambda f: f)(moved):
             assert all(torch.equal(f(x, device).cpu(), x + 1) for _ in range(3))
         with torch.device("meta"):
             print(torch.tensor([1]).device, hook.copier.store.stats().hits > 0)

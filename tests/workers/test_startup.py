@@ -27,8 +27,11 @@ def test_every_hooked_library_is_watched():
     assert {*LIBRARIES, "memotable"} == {n.split(".")[0] for n in _memotable_startup.WATCHED}
 
 
-def test_a_child_without_a_gpu_library_imports_one_small_module_more(run, site):
-    code = "import sys; print(sys.path, sorted(set(sys.modules) - {'_memotable_startup'}))"
+def test_a_child_without_a_gpu_library_imports_next_to_nothing_more(run, site):
+    ours = "_memotable", "_posixsubprocess", "atexit", "time"
+    code = (
+        f"import sys; print(sys.path, [m for m in sorted(sys.modules) if not m.startswith({ours})])"
+    )
     result = run(child(code), **site[1])
     assert result.stdout == stock(code, env=os.environ | site[1])
     assert result.stderr.count("\n") == 1
@@ -40,8 +43,9 @@ def test_an_existing_sitecustomize_still_runs_once(run, site, ending):
     (folder / "sitecustomize.py").write_text(f"print('theirs')\n{ending}")
     code = "import sys, memotable; print(sys.modules.get('sitecustomize'))"
     result = run(child(code), PYTHONUNBUFFERED="1", **path)
-    assert result.stdout == "theirs\n" + stock(code, env=os.environ | path)
-    assert result.stderr.count("No module named 'missing_module'") == 2 * bool(ending)
+    # The command's own Python and the main process have each run it before the child.
+    assert result.stdout == "theirs\n" * 2 + stock(code, env=os.environ | path)
+    assert result.stderr.count("No module named 'missing_module'") == 3 * bool(ending)
 
 
 def test_a_library_joins_the_run_when_it_is_imported_and_not_when_it_is_looked_for(run, site):
@@ -85,6 +89,47 @@ def test_a_python_that_lacks_a_package_runs_unharmed_and_is_named(run, site, tmp
     assert result.stderr.splitlines()[1:] == [
         f"memotable: left 2 child processes alone: {python}: No module named '{missing}'"
     ]
+
+
+STARTS = {
+    "inherited": "subprocess.run(command)",
+    "given": "subprocess.run(command, env=dict(os.environ))",
+    "given as bytes": "subprocess.run(command, env=dict(os.environb))",
+    "posix_spawn": "os.waitpid(os.posix_spawn(command[0], command, os.environ), 0)",
+    "execve": "os.spawnve(os.P_WAIT, command[0], command, os.environ)",
+    "shell": "import shlex; os.system(shlex.join(command))",
+}
+CHANGES = {
+    "setdefault": "os.environ.setdefault('PYTHONPATH', 'src')",
+    "replaced": "os.environ['PYTHONPATH'] = 'src'",
+    "removed": "os.environ.pop('PYTHONPATH', None)",
+    "untouched": "",
+}
+
+
+@pytest.mark.parametrize("given", [None, "", "lib"])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_pythonpath_is_the_programs_own_and_workers_are_still_hooked(tmp_path, change, given):
+    """Each worker prints what it sees, and then says on stderr whether it belongs to the run."""
+    worker = (
+        "import os, sys; print(os.environ.get('PYTHONPATH'), sys.path);"
+        "print('_memotable_startup' in sys.modules, file=sys.stderr)"
+    )
+    lines = "import os, subprocess, sys", f"command = [sys.executable, '-c', {worker!r}]", change
+    (tmp_path / "s.py").write_text("\n".join([*lines, "exec(command[2])", *STARTS.values()]))
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables |= {"PYTHONUNBUFFERED": "1"} | ({} if given is None else {"PYTHONPATH": given})
+    options = {"cwd": ROOT, "env": variables, "capture_output": True, "text": True}
+    expected, ours = (
+        subprocess.run([sys.executable, *lead, tmp_path / "s.py"], check=True, **options)
+        for lead in ([], ["-m", "memotable", "run"])
+    )
+    assert ours.stdout == expected.stdout
+    assert ours.stderr.splitlines()[:-1] == ["True"] * (1 + len(STARTS))
+
+
+def test_a_child_with_a_clean_environment_gets_nothing_of_ours(run):
+    assert run("subprocess.run(['/usr/bin/env'], env={'A': 'b'})").stdout == "A=b\n"
 
 
 def test_another_version_of_memotable_stays_out(run):

@@ -1,11 +1,13 @@
-"""Joins a child process to the run, once it has imported a GPU library or memotable.
+"""Joins a process to the run, once it has imported a GPU library or memotable.
 
-Until then it imports nothing, so other children pay next to nothing. It runs on Python 3.7 and
-later, and cannot count on memotable being installed. The main process uses its finder too.
+The main process and its workers all start here. Until then nothing is imported, so other programs
+pay next to nothing. It runs on Python 3.7 and later, and cannot count on memotable being installed.
 """
 
+import atexit
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +16,19 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from memotable.workers.startup._memotable_imports import OurImports
+
 WATCHED = frozenset(["cupy", "torch", "jax", "numba.cuda", "memotable"])
+# The hook imports these only when it needs them.
+_IMPORTED_LATER = (
+    "concurrent.futures.thread",
+    *(f"memotable.hook.{library}" for library in ("cupy", "torch", "jax", "numba")),
+    "memotable.frameworks.cupy",
+    "memotable.driver.cuda",
+)
+_ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
+
+is_ending = False  # While this is set, importing memotable does not import NumPy.
 
 
 class _Finder:
@@ -64,28 +78,75 @@ class _Loader:
                 finder.join()
 
 
-def after_import(join: "Callable[[], None]") -> None:
-    """Call `join` once a GPU library or memotable has been imported."""
+class _Process:
+    """`text` describes the run. A forked child of the main process is a worker."""
+
+    def __init__(self, text: str, is_main: bool, our_imports: "type[OurImports]") -> None:
+        self._text = text
+        self._main_pid = os.getpid() if is_main else None
+        # The main process uses the very memotable that started it, installed or not.
+        self._root = _ROOT if is_main else None
+        self._our_imports = our_imports
+        self._began = time.perf_counter()
+        self._member: Any = None
+        self._failure = "memotable's import hook did not see the library's import end"
+        self.finder = _Finder(self.join)
+
+    def join(self) -> None:
+        """This runs inside the program's own import, which must not fail."""
+        if "memotable" in sys.modules and "numpy" not in sys.modules:
+            return  # Only `memotable run` imports the one without the other. It starts its own run.
+        is_worker = os.getpid() != self._main_pid
+        with self._our_imports(self._root) as scope:
+            try:
+                from memotable.workers.member import join
+
+                self._member = join(self._text, is_worker)
+            except Exception as error:  # Whatever this Python lacks, its program must go on.
+                self._failure = str(error)
+                if is_worker:
+                    _say_why_not(self._text, f"{sys.executable}: {error}")
+            for name in _IMPORTED_LATER if scope.hidden and self._member else ():
+                _try_to_import(name)
+
+    def finish(self) -> None:
+        global is_ending
+        is_unhooked = self._member is None and bool(sys.modules.keys() & WATCHED)
+        never_started = sys.argv[:1] == ["-m"] and self._member is None  # It was not found.
+        if os.getpid() != self._main_pid or never_started:
+            return
+        seconds = time.perf_counter() - self._began
+        self.finder.waiting, is_ending = False, True
+        with self._our_imports(self._root):
+            try:
+                from memotable.workers.ending import finish
+            except Exception as error:
+                print(f"memotable: left {sys.executable} alone: {error}", file=sys.stderr)
+            else:
+                finish(self._text, self._member, self._failure if is_unhooked else None, seconds)
+
+
+def start(our_imports: "type[OurImports]") -> None:
+    descriptor, _, main = os.environ.pop("MEMOTABLE_MAIN", "").partition(" ")
+    text = main or os.environ.get("MEMOTABLE_RUN")
+    if not text:
+        return
+    process = _Process(text, bool(main), our_imports)
+    if main:
+        atexit.register(process.finish)  # Being the first to be registered, it runs last.
+        if os.path.exists(f"/proc/self/fd/{descriptor}"):  # This is the ledger's.
+            os.set_inheritable(int(descriptor), False)
     if sys.modules.keys() & WATCHED:
-        join()
+        process.join()
     else:
-        sys.meta_path.insert(0, _Finder(join))
+        sys.meta_path.insert(0, process.finder)
 
 
-def watch_imports() -> None:
-    run = os.environ["MEMOTABLE_RUN"]
-    after_import(lambda: _join(run))
-
-
-def _join(run: str) -> None:
-    if "memotable" in sys.modules and "numpy" not in sys.modules:
-        return  # Only `memotable run` imports the one without the other. It starts its own run.
+def _try_to_import(name: str) -> None:
     try:
-        from memotable.workers.member import join
-
-        join(run)
-    except Exception as error:  # Whatever this Python lacks, its program must go on.
-        _say_why_not(run, f"{sys.executable}: {error}")
+        __import__(name)
+    except Exception:  # The hook will meet the same error, and say so.
+        return
 
 
 def _say_why_not(run: str, cause: str) -> None:

@@ -1,4 +1,4 @@
-"""`memotable run` puts this folder on PYTHONPATH, so every child Python starts by running this.
+"""`memotable run` puts this folder on PYTHONPATH, so every Python of the run starts with this file.
 
 That may be any version, with no memotable, so this file keeps to syntax that Python 2 can read.
 """
@@ -6,8 +6,9 @@ That may be any version, with no memotable, so this file keeps to syntax that Py
 import os
 import sys
 
-if sys.hexversion >= 0x03070000 and "MEMOTABLE_RUN" in os.environ:
-    __import__("_memotable_startup").watch_imports()
+if sys.hexversion >= 0x03070000:
+    __import__("_memotable_pythonpath").hide_folder()
+    __import__("_memotable_startup").start(__import__("_memotable_imports").OurImports)
 
 # Step aside for the sitecustomize that this one hides. If there is none, `site` expects the error.
 _folder = os.path.dirname(os.path.abspath(__file__))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from memotable.cache.stats import total
 from memotable.diagnostics.summary import count, printable, requests
@@ -10,24 +11,32 @@ from memotable.interrupts import ignoring
 from memotable.settings import default_backend_name, default_mode
 from memotable.sizes import format_size
 from memotable.traffic import Row, traffic
-from memotable.workers.leader import Leader
+from memotable.workers.ledger import open_ledger
 from memotable.workers.recording import recorded_rows
+from memotable.workers.run import Run
+
+if TYPE_CHECKING:
+    from memotable.workers.member import Member
 
 _MAIN = 0  # No worker has this number.
 _MOST_REASONS = 3
 
 
 class Summary:
-    def __init__(self, main: Leader, seconds: float) -> None:
-        self._main = main
+    def __init__(
+        self, run: Run, member: "Member | None", why_unhooked: str | None, seconds: float
+    ) -> None:
+        self._run = run
+        self._member = member
+        self._ledger = member.ledger if member else run.address and open_ledger(run.address)
         self._seconds = seconds
-        counters = [(_MAIN, each) for each in main.member.recorder.counters] if main.member else []
+        counters = [(_MAIN, each) for each in member.recorder.counters] if member else []
         rows = [(_MAIN, row) for row in traffic.rows()]
         self._left_alone = set(traffic.left_alone.items())
-        if (cause := main.why_left_alone()) is not None:
-            self._left_alone.add(("the main process", cause))
+        if why_unhooked is not None:
+            self._left_alone.add(("the main process", why_unhooked))
         self._unhooked: Counter[str] = Counter()
-        if (ledger := main.ledger) is not None:
+        if (ledger := self._ledger) is not None:
             counters += [(r.process, r) for r in ledger.tables() if r.process != ledger.process]
             rows += recorded_rows(ledger)
             self._left_alone |= set(map(tuple, ledger.notes("left alone")))
@@ -45,9 +54,9 @@ class Summary:
         yield self._totals() if self._requests else f"0 hits, 0 misses: {self._why_no_request()}"
         yield from self._coverage()
         if self.rows:
-            which = "transfers" if self._main.settings.profile else "large transfers"
+            which = "transfers" if self._run.profile else "large transfers"
             yield f"{which} {describe_time(list(self._rows.values()), self._seconds, 'run')}"
-            if not self._main.settings.profile:
+            if not self._run.profile:
                 yield from self._reasons()
         for library, cause in sorted(self._left_alone):
             yield f"left {library} alone: {printable(cause)}"
@@ -73,19 +82,18 @@ class Summary:
             return "nothing was cached"
         if default_backend_name() == "emulated":
             return "on the emulated backend there is nothing to hook"
-        where = " in the main process" if self._main.ledger is None else ""
+        where = " in the main process" if self._ledger is None else ""
         return f"no large transfer was seen{where} in {format_seconds(self._seconds)}"
 
     def _coverage(self) -> Iterator[str]:
-        if (ledger := self._main.ledger) is None:
-            return
-        if workers := self._processes - {_MAIN}:
+        ledger = self._ledger
+        if ledger is not None and (workers := self._processes - {_MAIN}):
             running = sum(map(ledger.is_alive, workers))
             yield (
                 f"this counts {'the main process and ' * (_MAIN in self._processes)}"
                 f"{count(len(workers), 'worker')}{f', {running} still running' * bool(running)}"
             )
-        if ledger.incomplete:
+        if self._run.address is not None and (ledger is None or ledger.incomplete):
             yield "some workers' figures may be missing, as the shared record was full or closed"
 
     def _reasons(self) -> Iterator[str]:
@@ -99,9 +107,9 @@ class Summary:
             yield "run with --profile to see the lines, and what to do about them"
 
     def _detector(self) -> str:
-        from memotable.cli.detector import describe_detector
+        from memotable.detect.advice import describe_detector
 
-        if self._main.member is None or (table := self._main.member.table) is None:
+        if self._member is None or (table := self._member.table) is None:
             return describe_detector(default_mode())
         return describe_detector(table.validate, table.backend.driver)
 
