@@ -15,7 +15,7 @@ from benchmarks.peers import fastest, peers, pinned_copy
 from memotable.sizes import GiB, KiB, MiB
 
 NEVER_SLOWER = 1 / 1.2
-DIGESTS = ", digests only"
+DIGESTS, TRUSTED = ", digests only", ", trusted"
 
 
 def hit(a: np.ndarray, method: str = "shared", validate: str = "auto") -> Case:
@@ -104,7 +104,8 @@ def _first_gibibyte(a: np.ndarray) -> Iterator[Row]:
 def _repeated_gibibyte(a: np.ndarray) -> Iterator[Row]:
     same, changed = "shared, unchanged, 1 GiB", "shared, one element changed, 1 GiB"
     rows: dict[str, tuple[Case, float | None]] = {
-        same: (hit(a), 3000),
+        same: (hit(a), 250),
+        same + TRUSTED: (hit(a, validate="trust"), None),
         "asarray, unchanged, 1 GiB": (hit(a, "asarray"), 100),
         same + DIGESTS: (hit(a, validate="digest"), 4),
         changed: (one_changed(a.copy()), 300),
@@ -117,10 +118,15 @@ def _repeated_gibibyte(a: np.ndarray) -> Iterator[Row]:
 
 def smaller() -> Iterator[Row]:
     """Hits on 1 MiB and 4 KiB."""
-    for nbytes, target in (MiB, 5), (4 * KiB, 1):
+    for nbytes, target in (MiB, 3), (4 * KiB, 1):
         a, name = random(nbytes), f"shared, unchanged, {size(nbytes)}"
-        ours, digests = hit(a), hit(a, validate="digest")
-        yield from against_peers(a, {name: (ours, target), name + DIGESTS: (digests, None)})
+        rows: dict[str, tuple[Case, float | None]] = {
+            name: (hit(a), target),
+            name + DIGESTS: (hit(a, validate="digest"), None),
+            name + TRUSTED: (hit(a, validate="trust"), None),
+            name.replace("shared", "asarray"): (hit(a, "asarray"), None),
+        }
+        yield from against_peers(a, rows)
 
 
 def main() -> Iterator[Row]:

@@ -129,7 +129,7 @@ class MemoTable:
         stream: Any = None,
         validate: str | None = None,
     ) -> DeviceArray:
-        """The entry's own array, which must not be written. It keeps its values while it lives."""
+        """The entry's own array, meant for reading. A write to it reaches no later result."""
         return self._ask(_SHARED, a, dtype, order, stream, validate)[0]
 
     def lookup(
@@ -165,7 +165,7 @@ class MemoTable:
     def insert(self, a: Any, device: Any, *, stream: Any = None) -> None:
         """Record that `device` mirrors `a`, as of the work now on `stream`.
 
-        `device` is a device array, which nobody may write from now on, or a `cuMemAlloc` pointer,
+        `device` is a device array, which is checked for writes at each hit, or a `cuMemAlloc` pointer,
         which the table will free.
         """
         insert(self._store, a, device, stream)
