@@ -4,9 +4,10 @@ The public interface is the names below, and the modules `resources`, `testing`,
 `dask`.
 """
 
+import os
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING
+
+TYPE_CHECKING = False  # Even `typing` must wait for the end of this file.
 
 __version__ = "0.2.0"
 
@@ -48,7 +49,10 @@ __all__ = [
 # These names need NumPy, which would slow the start and the end of every `memotable run`. Neither
 # uses them, and the program in between imports the package as usual.
 _command = sys.orig_argv[-len(sys.argv) :]  # While `-m` imports a package, `argv` does not name it.
-_is_starting = _command[1:2] == ["run"] and Path(_command[0]).stem == "memotable"
+_program = os.path.splitext(os.path.basename(_command[0]))[0] if _command else None
+_is_starting = _command[1:2] == ["run"] and _program == "memotable"
+if _is_starting and sys.argv[0] == "-m" and not sys.flags.safe_path:
+    del sys.path[0]  # This is the program's folder, whose files may be named like standard modules.
 _is_ending = getattr(sys.modules.get("_memotable_startup"), "is_ending", False)
 if TYPE_CHECKING or not (_is_starting or _is_ending):
     from memotable.exports import *

@@ -165,8 +165,8 @@ class MemoTable:
     def insert(self, a: Any, device: Any, *, stream: Any = None) -> None:
         """Record that `device` mirrors `a`, as of the work now on `stream`.
 
-        `device` is a device array, which is checked for writes at each hit, or a `cuMemAlloc` pointer,
-        which the table will free.
+        `device` is a device array, or a `cuMemAlloc` pointer, which the table will free. Each hit
+        checks it for writes.
         """
         insert(self._store, a, device, stream)
 

@@ -161,8 +161,12 @@ def _check_pointer(context: Context, ptr: int, layout: Layout) -> int:
 def _adopt(store: Store, extent: Extent, ptr: int, source: Any, stream: Stream) -> None:
     context = extent.mirror.context
     extent.allocation = allocation = Allocation(context, None, ptr, extent.nbytes, stream, source)
+    driver = context.driver
+    was_idle = driver.call_relaxed(driver.is_idle, stream.handle)
     allocation.written = context.mark(stream.handle)
     loans.record(extent, (extent.start, extent.stop), stream, for_good=True)
+    if was_idle:  # The caller may take the array for complete, and write it on any stream at once.
+        driver.call_relaxed(driver.synchronize_stream, stream.handle)
     if source is None:  # Until here a failure leaves the pointer the caller's.
         resource = DriverResource(store.backend)
         resource.adopt(context, ptr)

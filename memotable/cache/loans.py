@@ -59,6 +59,8 @@ def record(extent: Extent, span: Span, stream: Stream, for_good: bool = False) -
         return
     loan, cells = extent.loan or _open(extent, for_good), _cells(extent, span)
     if not loan.cells.covers(cells):
+        if extent.allocation.is_read:  # The borrower's write must not overtake a queued copy.
+            extent.allocation.follow_uses(stream)
         if loan.then:
             _queue_fingerprints(extent, loan.cells.gaps(cells), loan.then, stream)
             # A check must follow these even if it can no longer follow the stream.

@@ -3,6 +3,7 @@
 import math
 
 from memotable.backends.base import Backend
+from memotable.cache import loans
 from memotable.cache.extents import Extent
 from memotable.cache.mirror import Mirror
 from memotable.cache.store import Store
@@ -72,6 +73,8 @@ def read_back(backend: Backend, mirror: Mirror, stream: Stream, pieces: list[Spa
         if len(parts) == 1:
             groups.setdefault(parts[0][2], []).append(piece)
     for extent, some in groups.items():
+        if not loans.is_intact(extent, some, stream, reading=False):
+            continue  # It no longer shows what was sent.
         # Our own stream never waits for the user's work.
         on = context.stream if extent.allocation.is_ready_on(context.stream) else stream
         found.update(zip(some, _digests(backend, extent, some, on), strict=True))

@@ -45,12 +45,23 @@ def run(program: list[str], settings: Run, children: bool) -> int:
 def _command_for(program: list[str]) -> list[str] | None:
     """What Python could run comes before a command of the same name."""
     path = Path(program[0])
+    if _is_foreign_executable(path):
+        return [str(path.absolute()), *program[1:]]
     if program[0] != "-m" and not path.is_file() and not (path / "__main__.py").exists():
         if (found := shutil.which(program[0])) is not None:
             return [found, *program[1:]]
         if not path.exists():
             return None
     return [sys.executable, *_python_flags(), *["--"] * (program[0] != "-m"), *program]
+
+
+def _is_foreign_executable(path: Path) -> bool:
+    """Whether it is a binary, or a script for another interpreter, such as a shell."""
+    if path.suffix == ".py" or not (path.is_file() and os.access(path, os.X_OK | os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        first = file.readline(256)
+    return first.startswith(b"\x7fELF") or (first.startswith(b"#!") and b"python" not in first)
 
 
 def _python_flags() -> list[str]:
@@ -64,11 +75,11 @@ def _python_flags() -> list[str]:
 
 def _environment_for(settings: Run, children: bool) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name != "MEMOTABLE_RUN"}
-    descriptor, address = _new_ledger() if children else (-1, None)
+    address = _new_ledger() if children else None
     text = settings._replace(address=address).to_text()
     if address is not None:
         variables["MEMOTABLE_RUN"] = text
-    variables["MEMOTABLE_MAIN"] = f"{descriptor} {text}"  # The first Python takes this for itself.
+    variables["MEMOTABLE_MAIN"] = text  # The first Python takes this for itself.
     variables["PYTHONPATH"] = with_folder(variables.get("PYTHONPATH"))
     return variables
 
@@ -100,13 +111,13 @@ def _check_environment(settings: Run) -> None:
         get_backend()  # Its error names what is missing.
 
 
-def _new_ledger() -> tuple[int, Address | None]:
+def _new_ledger() -> Address | None:
     try:
         return create_ledger()
     except OSError as error:
         reraise_interrupt(error)
         say(f"child processes will be left alone: {error}")
-        return -1, None
+        return None
 
 
 def _why_unwritable(path: Path) -> str | None:

@@ -75,7 +75,7 @@ class Monitor:
         "_digests",
         "_driver",
         "_image",
-        "_is_file",
+        "_may_shrink",
         "_nbytes",
         "_recheck",
         "_watch",
@@ -90,7 +90,7 @@ class Monitor:
         self._image = image
         self._bounds = bounds  # The owner's addresses, which one watch covers.
         self._can_split = can_split  # A watch splits the mapping that it lies in.
-        self._is_file: bool | None = None  # The kernel is asked only when this matters.
+        self._may_shrink: bool | None = None  # The kernel is asked only when this matters.
         self._digests = DigestDetector(image)
         self._watch: WatchDetector | None = None
         self._armed: Span | None = None  # The last check has just re-armed this range.
@@ -232,18 +232,18 @@ class Monitor:
     def _readable(self, span: Span, piece: Span) -> Span:
         """The part of a piece that a check of `span` may read on the host.
 
-        A file may have been cut short since the piece was sent, and reading past its end kills the
-        process. So the piece is cut, and its parts get their digests from the device.
+        A file or an mmap may have been cut short since the piece was sent, and reading past its end
+        kills the process. So the piece is cut, and its parts get their digests from the device.
         """
         image = self._image
         if image.plain:
             span = image.offsets(round_out(image.addresses(span), PAGE))
         if (part := clip(piece, span)) == piece:
             return piece
-        if self._is_file is None:
+        if self._may_shrink is None:
             kind = backing(self._bounds)
-            self._is_file = kind is not None and kind.file
-        return part if self._is_file else piece
+            self._may_shrink = not self._can_split or (kind is not None and kind.file)
+        return part if self._may_shrink else piece
 
     def _hand_over(self, span: Span) -> list[Span]:
         """As `DigestDetector.changed`. Afterwards only what the watch cannot cover has digests."""

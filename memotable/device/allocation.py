@@ -33,6 +33,7 @@ class Allocation:
         "_token",
         "block",
         "context",
+        "is_read",
         "lease",
         "nbytes",
         "ptr",
@@ -58,6 +59,7 @@ class Allocation:
         self.context = context
         self.lease: Any = nobody  # Calling this gives the lease while any array over it lives.
         self._behind = _NO_KEYS  # These streams use the block, but may not follow its last write.
+        self.is_read = False  # `read` has been called, so some stream may have a read queued.
         self.source = block.source = source
         self.ptr = block.ptr = ptr
         self.nbytes = block.nbytes = nbytes
@@ -114,11 +116,14 @@ class Allocation:
     ) -> T:
         """Have `work` queue, on `stream`, something that reads the `nbytes` at `ptr`."""
         self.record_stream(stream)
+        self.is_read = True
         result = work(*arguments)
-        # A borrowed stream can be followed only now, and no array will use it for this block.
-        if stream.borrowed and self.lease() is None:
-            self.block.fence_now(stream)
-            self._bound_fences()
+        if stream.borrowed:  # It can be followed only now.
+            if self.lease() is None:  # No array will use it for this block.
+                self.block.fence_now(stream)
+                self._bound_fences()
+            else:
+                self.add_fence(stream)
         return result
 
     def add_fence(self, stream: Stream) -> None:

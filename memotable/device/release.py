@@ -71,6 +71,7 @@ class Reaper:
         self._enqueue = self.due.append
         self._finalizers: dict[int, DeathWatch] = {}
         self._dropped: list[object] = []
+        self._dropping: list[object] = []  # These are let go just after the lock.
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -135,6 +136,12 @@ class Reaper:
         if self._depth and is_held_here(self.lock):
             self._dropped.append(obj)
 
+    def drop_now(self) -> None:
+        """Let go of what `drop_later` has kept on other threads, such as an export of an mmap."""
+        if (self._dropped or self._dropping) and self.may_wait_for_entry():
+            self._dropped.clear()
+            self._dropping.clear()
+
     # Doing the work
 
     def catch_up(self) -> None:
@@ -175,6 +182,7 @@ class Reaper:
             self._depth -= 1
             if not self._depth and self._dropped:
                 dropped, self._dropped = self._dropped, []
+                self._dropping = dropped
             try:
                 lock.release()
             finally:

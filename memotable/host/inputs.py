@@ -19,7 +19,7 @@ def last_array(a: Array) -> Array:
     """The last ndarray on `a`'s base chain, which may pass through memoryviews and stubs."""
     link = _base_of(a)
     for _ in range(_LONGEST_CHAIN):
-        if link is None:
+        if link is None or a.flags.owndata:  # A temporary that is written back has a base.
             break
         if isinstance(link, np.ndarray):
             a, link = link, _base_of(link)

@@ -36,10 +36,10 @@ class PendingCopy:
         self.error: Exception | None = None
         self.over = False
         # NumPy refuses to resize an array that is referred to. So whoever is told that the copy has
-        # ended empties this box, without waiting for the reaper, and only the memory is kept.
-        box, memory = _Box([host]), None if host is None else keep_memory(host)
+        # ended empties this box, without waiting for the reaper.
+        box = _Box([] if host is None else [host, keep_memory(host)])
         self._box = weakref.ref(box)
-        self._keep: object = keep, stream, on_complete, memory, box
+        self._keep: object = keep, stream, on_complete, box
         self._span = (0, 0) if host is None else extent(host)
         self._pin = pin
         self._on_complete = on_complete  # This is the host's part, once the device's is done.
@@ -73,6 +73,7 @@ class PendingCopy:
                 self.abandon(error)
         if self.over and wait:
             self._let_go()
+            reaper.drop_now()
         if self.over and self.error is None and (box := self._box()) is not None:
             box.clear()
         return self.over

@@ -171,11 +171,11 @@ class PinRegistry:
 
     def unpin_unused(self, regions: list[_Region]) -> bool:
         """Return False to a finalizer that cannot do so safely. The reaper tries again."""
-        owners = [region.owner for region in regions]  # They must not die under the lock.
-        reaper.drop_later(owners)
         if is_held_here(self._lock) or not self._take_lock():
             return False
         try:
+            owners = [region.owner for region in regions]  # They must not die under the lock.
+            reaper.drop_later(owners)
             self._unpinning = regions
             for region in regions:
                 self._unpin_if_unused(region)

@@ -52,6 +52,7 @@ def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextMana
         finally:
             if pin is not None:
                 pin.release()
+                reaper.drop_now()
 
     return Guard(enter, leave)
 

@@ -75,12 +75,14 @@ def _create_memory_file(name: str) -> int:
     return int(descriptor)
 
 
-def create_ledger() -> tuple[int, Address]:
-    """An empty ledger's descriptor, which stays open across `exec`, and its address."""
-    fd = _create_memory_file(f"memotable-{os.urandom(8).hex()}")
+def create_ledger() -> Address:
+    """Make an empty ledger. Its descriptor stays open for good, also across `exec`."""
+    first = _create_memory_file(f"memotable-{os.urandom(8).hex()}")
+    fd = fcntl.fcntl(first, fcntl.F_DUPFD, 3)  # It must not stand in for a closed stdin.
+    os.close(first)
     os.ftruncate(fd, _SIZE)
     path = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
-    return fd, Address(path, os.readlink(path))
+    return Address(path, os.readlink(path))
 
 
 def open_ledger(address: Address) -> "Ledger | None":

@@ -1,5 +1,6 @@
 """A write to a lent or inserted array never shows in a later result."""
 
+import ctypes
 import threading
 
 import numpy as np
@@ -75,6 +76,19 @@ def test_a_lookup_finds_nothing_after_a_write(table, loan):
         scribble(table.backend, loan(table, a), 7)
     sent = table.stats().bytes_uploaded
     assert (x in table, table.lookup(y), table.stats().bytes_uploaded) == (False, None, sent)
+
+
+@pytest.mark.cuda
+def test_a_complete_array_may_be_written_on_any_stream_once_it_is_inserted(table, controls):
+    x, other = random(512 * MiB), controls.create_stream()
+    d = memotable.upload(x)
+    d[-1:] += 0  # This loads the kernel.
+    d.device.synchronize()
+    table.insert(x, d)
+    with other:
+        d[-1:] += 1
+    other.synchronize()
+    same(table.asarray(x), x)
 
 
 def test_an_inserted_pointer_stays_checked(table, backend):
@@ -218,6 +232,31 @@ def test_a_write_on_an_unknown_stream_that_lands_just_before_the_copy_is_found(
         monkeypatch.setattr(emulator.driver, "copy_on_device", copy_after_a_write)
         same(table.asarray(x), x)
         assert not np.array_equal(kept, x)
+
+
+@pytest.mark.parametrize("how", ["asarray", "shared"])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_write_never_overtakes_a_copy_that_was_queued_before_the_loan(emulator, how, bare):
+    x, (slow, quick) = random(MiB), (emulator.create_stream(), emulator.create_stream())
+    with MemoTable(backend=emulator) as table:
+        table.asarray(x), table.asarray(x)
+        with emulator.hold(slow):
+            earlier = getattr(table, how)(x[::-1], stream=slow.ptr if bare else slow)
+            window = table.shared(x, stream=quick)
+            emulator.launch(quick, lambda: ctypes.memset(pointer(window), 0, 64))
+        same(earlier, x[::-1])
+        same(table.shared(x[::-1]), x[::-1])
+
+
+def test_a_write_is_not_taken_for_what_was_sent(table):
+    """The same write on both sides is undone on the device, after a call for other cells."""
+    x = random(MiB).view("u1")
+    window = table.shared(x)
+    scribble(table.backend, window, 0)
+    x[0] ^= 0x40
+    table.asarray(x[MiB // 2 :])
+    scribble(table.backend, window, 0)
+    same(table.asarray(x), x)
 
 
 def refuse(*arguments):

@@ -66,6 +66,20 @@ def test_the_rest_of_a_file_may_be_cut_off(before, validate):
     assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")
 
 
+def test_the_rest_of_an_mmap_may_be_cut_off():
+    done = run_python("""
+        import mmap, numpy as np, memotable
+        from changing import same
+
+        memory = mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE)
+        a = np.ndarray(len(memory), "u1", memory)
+        memotable.asarray(a), memotable.asarray(a)
+        memory.resize(1 << 20)
+        same(memotable.asarray(a[: 1 << 20]), a[: 1 << 20])
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_the_hook_samples_only_the_view():
     pytest.importorskip("cupy")
     code = """

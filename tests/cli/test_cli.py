@@ -13,8 +13,6 @@ from support import ROOT, MiB, start_python
 import memotable
 from memotable.cli import main
 
-# Unlike `-m`, and like the console script, this does not put the working folder on the path.
-LAUNCH = "import sys, memotable.cli; sys.exit(memotable.cli.main())"
 INTROSPECT = """
     import __main__, sys
     print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
@@ -150,7 +148,7 @@ def test_a_programs_own_module_is_hidden_by_none_of_ours(python, write, name, or
     """
     write("s.py", code)
     options = "--profile", "--report", "r.json"
-    result = python("-P", "-c", LAUNCH, "run", *options, "s.py")
+    result = python("-m", "memotable", "run", *options, "s.py")
     assert (result.returncode, result.stdout) == (0, "imported\n1 True\n"), result.stderr
     assert result.stderr.startswith("memotable: 1 hit, 1 miss")
     assert ("alone" in result.stderr, "wrote the report" in result.stderr) == (False, True)
@@ -198,6 +196,27 @@ def test_a_console_script_runs_with_its_workers(python, command, tmp_path, name)
     assert (result.returncode, result.stdout) == (3, "tool ['--limit', 'a b']\n")
     assert "0 hits, 1 miss" in result.stderr
     assert "this counts 1 worker" in result.stderr
+
+
+def test_a_command_may_be_given_by_its_path(python, command, write):
+    write("s.py", "import memotable; print(memotable.default_table().limit)")
+    command("tool", f'#!/bin/sh\nexec {sys.executable} "$@"')
+    for program in sys.executable, "bin/tool":
+        result = python("-m", "memotable", "run", "--limit", "1KiB", program, "s.py")
+        assert (result.stdout, result.stderr.count("\n")) == ("1024\n", 1)
+
+
+def test_a_program_that_restarts_itself_stays_hooked(python, write):
+    code = """
+        import os, sys
+        if len(sys.argv) == 1:
+            os.execv(sys.executable, [sys.executable, "s.py", "again"])
+        sys.path.insert(0, b".")  # Imports pass over such an entry.
+        import memotable
+        print(memotable.default_table().limit)
+    """
+    write("s.py", code)
+    assert python("-m", "memotable", "run", "--limit", "1KiB", "s.py").stdout == "1024\n"
 
 
 def test_a_command_that_cannot_start_is_named(python, command):

@@ -201,3 +201,17 @@ def test_an_mmap_can_be_resized_under_an_owner_that_does_not_prevent_it(table, o
     a = over(memory)
     assert call(table, a)[0] == "miss"
     assert call(table, a) == HIT
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_an_mmap_can_be_resized_as_soon_as_its_copy_has_ended(direction):
+    d = memotable.upload(np.ones(2 * MiB, np.uint8))
+    for _ in range(50):  # This is a race with the daemon.
+        memory = mmap.mmap(-1, 2 * MiB, flags=mmap.MAP_PRIVATE)
+        if direction == "up":
+            with memotable.pinned(memory):
+                memotable.upload_async(memory).wait()
+        else:
+            memotable.download_async(d, np.frombuffer(memory, np.uint8)).wait()
+        memory.resize(4 * MiB)
+    assert len(memory) == 4 * MiB

@@ -26,7 +26,7 @@ class OurImports:
         standard = os.path.dirname(os.__file__)
         first = sys.path.index(standard) if standard in sys.path else 0
         self._standard_path = sys.path[first:]
-        self.hidden = _hidden_by(sys.path[:first])
+        self.hidden = _hidden_by([entry for entry in sys.path[:first] if isinstance(entry, str)])
 
     def __enter__(self) -> "OurImports":
         self._theirs = self._take_hidden()

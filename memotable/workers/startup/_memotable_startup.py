@@ -127,15 +127,13 @@ class _Process:
 
 
 def start(our_imports: "type[OurImports]") -> None:
-    descriptor, _, main = os.environ.pop("MEMOTABLE_MAIN", "").partition(" ")
+    main = os.environ.pop("MEMOTABLE_MAIN", None)
     text = main or os.environ.get("MEMOTABLE_RUN")
     if not text:
         return
     process = _Process(text, bool(main), our_imports)
     if main:
         atexit.register(process.finish)  # Being the first to be registered, it runs last.
-        if os.path.exists(f"/proc/self/fd/{descriptor}"):  # This is the ledger's.
-            os.set_inheritable(int(descriptor), False)
     if sys.modules.keys() & WATCHED:
         process.join()
     else:
