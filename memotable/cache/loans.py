@@ -10,6 +10,7 @@ The caller holds the mirror's lock.
 """
 
 from collections.abc import Iterable
+from ctypes import string_at
 
 from memotable.cache.extents import Extent, Loan
 from memotable.driver.base import Stream
@@ -18,7 +19,7 @@ from memotable.errors import BackendError
 from memotable.frameworks.base import DeviceArray
 from memotable.host import Span
 from memotable.host.layout import Layout
-from memotable.host.memory import bytes_at, subtract
+from memotable.host.memory import subtract
 from memotable.interrupts import ignoring
 
 
@@ -98,17 +99,13 @@ def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bo
     _queue_fingerprints(extent, runs, loan.now, stream)
     driver.call_relaxed(driver.synchronize_stream, stream.handle)
     for first, last in runs:
-        if _read(loan.then, first, last) != _read(loan.now, first, last):
+        offset, nbytes = first * FINGERPRINT_BYTES, (last - first) * FINGERPRINT_BYTES
+        if string_at(loan.then + offset, nbytes) != string_at(loan.now + offset, nbytes):
             return False
     if is_returned and is_followed:
         for run in runs:
             loan.cells.replace(run)
     return True
-
-
-def _read(results: int, first: int, last: int) -> bytes:
-    start, stop = results + first * FINGERPRINT_BYTES, results + last * FINGERPRINT_BYTES
-    return bytes_at(start, stop).tobytes()
 
 
 def check_source(extent: Extent, spans: list[Span], stream: Stream, mode: str) -> None:

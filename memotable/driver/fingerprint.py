@@ -11,7 +11,7 @@ from memotable.sizes import KiB
 
 CELL_BYTES = 64 * KiB  # One block of threads reads one cell.
 FINGERPRINT_BYTES = 8
-THREADS = 512
+THREADS = 1024
 PARAMETERS = struct.Struct("3Q")  # These are the results' address, and the range's start and size.
 
 
