@@ -15,7 +15,7 @@ engine = Extension(
     define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
     extra_compile_args=["-std=gnu11", "-O3", "-pthread", "-fvisibility=hidden"],
     extra_link_args=["-pthread"],
-    libraries=["m"],
+    libraries=["m", "dl"],
     py_limited_api=True,
     optional=True,  # Without a compiler the package still installs, and copies on one thread.
 )

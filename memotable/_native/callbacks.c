@@ -38,14 +38,19 @@ bool call_end(Call *call) {
     return !error;
 }
 
-/* The job calls the driver again as it cleans up, so the exception cannot stay set. */
-static void set_error_aside(Call *call) {
+PyObject *take_error(void) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     if (traceback) PyException_SetTraceback(error, traceback);
     Py_XDECREF(traceback);
     Py_DECREF(type);
+    return error;
+}
+
+/* The job calls the driver again as it cleans up, so the exception cannot stay set. */
+static void set_error_aside(Call *call) {
+    PyObject *error = take_error();
     if (call->error == error)
         Py_DECREF(call->error);
     else if (call->error)

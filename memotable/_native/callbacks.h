@@ -26,6 +26,9 @@ bool call_end(Call *call);
 /* Take the GIL back, and hand over the exception that a callback raised, or NULL. */
 PyObject *call_end_quietly(Call *call);
 
+/* Clear the exception that is set, and hand it over. */
+PyObject *take_error(void);
+
 /* Set an exception that was handed over. This takes the reference. */
 void raise_again(PyObject *error);
 

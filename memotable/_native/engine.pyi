@@ -6,9 +6,11 @@ Only `Ring.start` leaves work running, and keeps an object alive for it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, final
+from typing import Any, Protocol, TypeAlias, TypeVar, final
 
 from memotable._native.tuning import Tuning
+
+_T = TypeVar("_T")
 
 # An image is a host array, read in C order and converted into a dense sequence of bytes. It is
 # given as (address, shape, strides, host dtype, device dtype), with dtypes like ">f8" or "|V12".
@@ -90,6 +92,13 @@ class Task:
     def cancel(self) -> None:
         """Stop the copy unless it has ended, and wait for its threads and for what it queued."""
 
+def pooled_ring(index: int, /) -> Ring | None:
+    """One of the current CUDA context's rings, which the interposer uses too: see ring_pool.h."""
+
+def pooled_ring_bytes() -> int: ...
+def tune(kind: int, nbytes: int, dense: bool, hashed: bool, cores: int, /) -> tuple[int, ...]:
+    """The fields of a `Tuning`."""
+
 def digest(image: _Image, ranges: _Ranges, tuning: Tuning, /) -> _Result | None:
     """Hash ranges of host memory."""
 
@@ -98,6 +107,53 @@ def converts(source: str, target: str, /) -> bool:
 
 def set_hasher(functions: tuple[int, ...], /) -> None:
     """Give the addresses of XXH3's streaming functions. Until then, calls that hash return None."""
+
+# The interposer: see interposer.h.
+
+def start_interposer(core_limit: int, /) -> str | None:
+    """Turn it on and return None, or say why the process is left alone."""
+
+def stop_interposer() -> None: ...
+def original(name: str, /) -> int:
+    """The address of the driver's own function, or 0 if no wrapper has taken its place."""
+
+def count_small_copies(on: bool, /) -> None: ...
+def counts_address() -> int:
+    """Where the copies that are made under no wrapper are counted: see `Counts` in copies.h."""
+
+def count_at(address: int, /) -> None:
+    """Count them there from now on. That memory must never be freed."""
+
+def find_pinned(runs: bytes, /) -> int:
+    """An address of pinned memory in these pairs of 64-bit page addresses, or 0."""
+
+# Wrappers that name an array to the interposer: see wrappers.c.
+
+class _Listener(Protocol):
+    def ask(self, source: Any, copy: tuple[int, int, int, int, int], /) -> tuple[Any, ...]:
+        """Called inside the library, for its first upload that the engine would make.
+
+        The copy is (host address, size, device address, stream, the stream's id). If the answer
+        starts with True, the copy has been queued. An exception waits until the library returns.
+        """
+
+    def note(self, copied: tuple[int, int, int, float], answer: Any, /) -> None:
+        """Called after the library, with (direction, outcome, bytes, seconds) and that answer."""
+
+def call_naming(
+    listener: _Listener,
+    source: object,
+    function: Callable[..., _T],
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    /,
+) -> _T:
+    """Call `function`. With None for a source, the listener is not asked."""
+
+def wrap_method(kind: type, name: str, listener: _Listener, fills_self: bool, /) -> None:
+    """Make a method that is written in C name `self`, or with `fills_self` its first argument."""
+
+def unwrap_methods(listener: _Listener, /) -> None: ...
 
 # Each of these takes an ndarray that owns its memory, and does not check that: see handler.c.
 

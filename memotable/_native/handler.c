@@ -66,8 +66,7 @@ static void wrapper_free(void *context, void *data, size_t nbytes) {
 static void *wrapper_realloc(void *context, void *data, size_t nbytes) {
     Wrapper *self = context;
     void *moved;
-    if (data != self->data)
-        return self->inner.realloc(self->inner.context, data, nbytes);
+    if (data != self->data) return self->inner.realloc(self->inner.context, data, nbytes);
     if (Py_REFCNT(self->capsule) == 1) {
         moved = self->inner.realloc(self->inner.context, data, nbytes);
     } else if ((moved = self->inner.malloc(self->inner.context, nbytes))) {
@@ -110,14 +109,12 @@ PyObject *hold_memory(PyObject *Py_UNUSED(module), PyObject *array) {
 PyObject *attach_token(PyObject *module, PyObject *arguments) {
     PyObject *object, *token;
     Py_ssize_t nbytes;
-    if (!PyArg_ParseTuple(arguments, "OOn", &object, &token, &nbytes))
-        return NULL;
+    if (!PyArg_ParseTuple(arguments, "OOn", &object, &token, &nbytes)) return NULL;
     Array *array = (Array *)object;
     if (wrapper_of(array) || !PyCapsule_IsValid(array->mem_handler, CAPSULE_NAME))
         return find_token(module, object);
     Wrapper *self = malloc(sizeof *self);
-    if (!self)
-        return PyErr_NoMemory();
+    if (!self) return PyErr_NoMemory();
     PyObject *capsule = PyCapsule_New(self, CAPSULE_NAME, destroy);
     if (!capsule) {
         free(self);

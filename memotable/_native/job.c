@@ -12,7 +12,6 @@
 
 enum {
     BLOCK = 16 << 10, /* This many bytes stay in the first-level cache between two passes. */
-    HUGE_PAGE = 2 << 20,
     MAX_SIGNAL_DELAY_US = 50000,
 };
 

@@ -7,17 +7,10 @@
 #include <stdint.h>
 
 #include "image.h"
+#include "tuning.h"
 #include "workers.h"
 
 typedef enum { OK, UNAVAILABLE, NO_MEMORY, INTERRUPTED, FORKED, DRIVER_FAILED } Status;
-
-typedef enum { UPLOAD, DOWNLOAD, DIGEST } JobKind;
-
-/* The fields are described in memotable/_native/tuning.py. */
-typedef struct {
-    size_t piece, batch, depth, threads, pool_size, spin_us, signal_us, prefault;
-    int streaming, caller_works;
-} Tuning;
 
 typedef struct {
     uint64_t low, high;

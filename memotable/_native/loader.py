@@ -47,6 +47,14 @@ def why_unavailable() -> str | None:
     return None
 
 
+def driver_function(library: ctypes.CDLL, name: str, *parameters: Any) -> Any:
+    """The driver's own function, whether or not the interposer has taken its place."""
+    native = extension()
+    address = native and native.original(name)
+    address = address or ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(address)
+
+
 @functools.cache
 def hash_functions() -> tuple[int, ...] | None:
     """The addresses that `engine.set_hasher` takes, if xxhash exports functions that work."""

@@ -1,17 +1,20 @@
 /* The extension module. Its interface is described in engine.pyi. */
-#include <Python.h>
+#include "module.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "arguments.h"
 #include "callbacks.h"
 #include "handler.h"
+#include "ring_pool.h"
 #include "task.h"
 
 typedef struct {
     PyObject ob_base;
     PyObject *operations, *events;
-    Ring ring;
+    Ring *ring; /* This is `own`, or one of the pool's. */
+    Ring own;
 } RingObject;
 
 /* The collector does not track a task, so it never clears what the thread may be using. */
@@ -24,7 +27,7 @@ typedef struct {
     Task task;
 } TaskObject;
 
-static PyObject *DriverError, *TaskType;
+static PyObject *DriverError, *RingType, *TaskType;
 static Hasher hasher;
 
 /* The canonical form of a digest is big-endian. */
@@ -54,7 +57,7 @@ static bool lacks_hasher(const Job *job) {
     return false;
 }
 
-static bool claim(RingObject *owner) { return !atomic_exchange(&owner->ring.in_use, true); }
+static bool claim(RingObject *owner) { return !atomic_exchange(&owner->ring->in_use, true); }
 
 static PyObject *outcome_of(const Job *job, Status status, int error) {
     if (status == OK) return result_of(job);
@@ -78,11 +81,11 @@ static PyObject *run(Request *request, RingObject *owner, Target target) {
     if (!lacks_hasher(job) && (!owner || claim(owner))) {
         Call call;
         call_begin(&call, owner ? owner->operations : NULL);
-        status = owner ? ring_run(&owner->ring, job, target) : job_digest(job);
+        status = owner ? ring_run(owner->ring, job, target) : job_digest(job);
         raised = !call_end(&call);
         if (owner) {
-            error = owner->ring.error;
-            owner->ring.in_use = false;
+            error = owner->ring->error;
+            owner->ring->in_use = false;
         }
     }
     PyObject *result = raised ? NULL : outcome_of(job, status, error);
@@ -156,7 +159,7 @@ static PyObject *ring_start(PyObject *ring, PyObject *arguments) {
     self->keep = Py_NewRef(keep);
     Task *task = &self->task;
     if ((self->request = parse_copy(upload ? UPLOAD : DOWNLOAD, job, &task->target))) {
-        task->ring = &self->owner->ring;
+        task->ring = self->owner->ring;
         task->job = &self->request->job;
         task->job->hasher = &hasher;
         task->context = (void *)(uintptr_t)context;
@@ -262,7 +265,8 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
     if (!self) return NULL;
     self->operations = Py_NewRef(operations);
     self->events = Py_NewRef(events);
-    self->ring = ring;
+    self->own = ring;
+    self->ring = &self->own;
     return (PyObject *)self;
 }
 
@@ -280,6 +284,35 @@ static void ring_dealloc(RingObject *self) {
     Py_XDECREF(self->events);
     PyObject_GC_Del(self);
     Py_DECREF(type);
+}
+
+static PyObject *get_pooled_ring(PyObject *Py_UNUSED(module), PyObject *argument) {
+    size_t index = PyLong_AsSize_t(argument);
+    if (PyErr_Occurred()) return NULL;
+    if (index >= RING_COUNT || cuda_load()) return Py_NewRef(Py_None);
+    PyThreadState *thread = PyEval_SaveThread();
+    int mode = RELAXED_CAPTURE;
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    Ring *ring = pooled_ring(index);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    PyEval_RestoreThread(thread);
+    if (!ring) return Py_NewRef(Py_None);
+    RingObject *self = (RingObject *)PyType_GenericAlloc((PyTypeObject *)RingType, 0);
+    if (self) self->ring = ring;
+    return (PyObject *)self;
+}
+
+static PyObject *get_pooled_ring_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyLong_FromSize_t(pooled_ring_bytes());
+}
+
+static PyObject *get_tuning(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int kind, dense, hashed;
+    size_t nbytes, cores;
+    if (!PyArg_ParseTuple(arguments, "ikppk", &kind, &nbytes, &dense, &hashed, &cores)) return NULL;
+    Tuning t = tune((JobKind)kind, nbytes, dense, hashed, cores);
+    return Py_BuildValue("kkkkkkkkii", t.piece, t.batch, t.depth, t.threads, t.pool_size, t.spin_us,
+                         t.signal_us, t.prefault, t.streaming, t.caller_works);
 }
 
 static PyObject *digest(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -348,6 +381,9 @@ static PyType_Spec task_spec = {
 };
 
 static PyMethodDef module_methods[] = {
+    {"pooled_ring", get_pooled_ring, METH_O, NULL},
+    {"pooled_ring_bytes", get_pooled_ring_bytes, METH_NOARGS, NULL},
+    {"tune", get_tuning, METH_VARARGS, NULL},
     {"digest", digest, METH_VARARGS, NULL},
     {"converts", converts, METH_VARARGS, NULL},
     {"set_hasher", set_hasher, METH_O, NULL},
@@ -365,17 +401,17 @@ static PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit_engine(void) {
-    PyObject *module = PyModule_Create(&definition), *ring_type = NULL;
-    if (!module || !(ring_type = PyType_FromSpec(&ring_spec)) ||
+    PyObject *module = PyModule_Create(&definition);
+    if (!module || !(RingType = PyType_FromSpec(&ring_spec)) ||
         !(TaskType = PyType_FromSpec(&task_spec)) ||
         !(DriverError = PyErr_NewException("memotable._native.engine.DriverError", NULL, NULL)) ||
-        PyModule_AddObjectRef(module, "Ring", ring_type) ||
+        PyModule_AddObjectRef(module, "Ring", RingType) ||
         PyModule_AddObjectRef(module, "Task", TaskType) ||
         PyModule_AddObjectRef(module, "DriverError", DriverError) ||
         PyModule_AddIntConstant(module, "OVERFLOW", FE_OVERFLOW) ||
         PyModule_AddIntConstant(module, "UNDERFLOW", FE_UNDERFLOW) ||
-        PyModule_AddIntConstant(module, "INVALID", FE_INVALID))
+        PyModule_AddIntConstant(module, "INVALID", FE_INVALID) || add_idle_blocks(module) ||
+        add_interposer(module) || add_wrappers(module))
         Py_CLEAR(module);
-    Py_XDECREF(ring_type);
     return module;
 }

@@ -2,9 +2,10 @@
    thread talks to the driver, and it waits for no stream but the one that it was given. */
 #pragma once
 
+#include "cuda.h"
 #include "job.h"
 
-enum { MAX_EVENTS = 64, MIN_RING_SIZE = 4096, NOT_READY = 600, RELAXED_CAPTURE = 2 };
+enum { MAX_EVENTS = 64, MIN_RING_SIZE = 4096 };
 
 /* These have the signatures and the result codes of the CUDA driver's functions. */
 typedef struct {

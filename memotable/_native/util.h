@@ -6,13 +6,18 @@
 #include <stdint.h>
 #include <time.h>
 
-static inline size_t min(size_t a, size_t b) { return a < b ? a : b; }
+enum { KiB = 1 << 10, MiB = 1 << 20, HUGE_PAGE = 2 * MiB };
 
-static inline uint64_t now_us(void) {
+static inline size_t min(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t max(size_t a, size_t b) { return a > b ? a : b; }
+
+static inline uint64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
+
+static inline uint64_t now_us(void) { return now_ns() / 1000; }
 
 /* Pause for a moment, or return false if `limit_us` have passed since the first call. The caller
    sets `*since` to zero to begin a new wait. */

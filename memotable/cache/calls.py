@@ -14,10 +14,10 @@ from memotable.device.context import Context
 from memotable.driver.base import Stream
 from memotable.frameworks.base import DeviceArray
 from memotable.host import Array, Span
-from memotable.host.image import Image
+from memotable.host.image import BYTE, Image
 from memotable.host.inputs import as_host_array, find_owner, owner_of
 from memotable.host.layout import Layout, frozen, order_for, target_dtype, target_order
-from memotable.host.memory import address
+from memotable.host.memory import address, array_at
 from memotable.host.tokens import token_of
 from memotable.transfer.arguments import assign
 from memotable.transfer.copies import new_like
@@ -148,7 +148,7 @@ class Filled(NamedTuple):
     cached: bool = True
 
 
-_HIT = Filled(0)
+HIT = Filled(0)
 
 
 def fill(
@@ -160,18 +160,34 @@ def fill(
     layout: Layout,
     ptr: int,
     stream: Stream,
+    by_hook: bool = False,
 ) -> Filled:
     """Queue a copy of `host` to the dense array at `ptr`, which any library may have allocated."""
     mode, record = store.validate, store.find(owner, bounds)
     start = address(host)
     quick = _shortcut(store, context, record, owner, bounds, start, layout, ptr, stream, mode, True)
     if quick is not None:
-        return _HIT if record is not None else Filled(layout.nbytes, 0, not quick[1].dropped)
+        return HIT if record is not None else Filled(layout.nbytes, 0, not quick[1].dropped)
     request = Request(store, context, _HOOKED, host, owner, bounds, layout, stream, mode)
     request.fill_in(None, ptr)
     request.run(store.find(owner, bounds), None)
     cached = request.mirror is not None and not request.mirror.dropped
     return Filled(request.sent, request.changed, cached)
+
+
+def fill_bytes(
+    store: Store,
+    context: Context,
+    owner: object,
+    bounds: Span,
+    start: int,
+    nbytes: int,
+    ptr: int,
+    stream: Stream,
+) -> Filled:
+    """As `fill` by the hook, for the bytes at an address within `bounds`."""
+    host = array_at(start, (nbytes,), (1,), BYTE)
+    return fill(store, context, host, owner, bounds, Layout(host, BYTE, "C"), ptr, stream, True)
 
 
 def _already_there(

@@ -42,6 +42,7 @@ class Mirror:
         "float_errors",
         "hits",
         "image",
+        "is_explicit",
         "layout",
         "lock",
         "lru",
@@ -75,6 +76,7 @@ class Mirror:
         self.written: tuple[Span, ...] = ()  # We wrote these addresses. The table's lock guards it.
         self.unchecked = False  # Under trust, lent bytes have been copied within it: see loans.py.
         self.float_errors: frozenset[str] = frozenset()  # Its casts have met these.
+        self.is_explicit = False  # An explicit call has used it, so it does not expire.
         # The rest is for reports.
         self.layout = layout  # That of the last upload, as is `site`.
         self.site: Site = None

@@ -14,7 +14,7 @@ from memotable.cache.mirror import EVERYTHING, Mirror
 from memotable.cache.results import copy_part
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
-from memotable.device.slab import LostError
+from memotable.device.allocation import LostError
 from memotable.driver.base import Stream
 from memotable.frameworks.base import DeviceArray
 from memotable.host import Span

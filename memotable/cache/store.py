@@ -18,10 +18,10 @@ from memotable.cache.owners import AddressIndex, Owner
 from memotable.cache.stats import EVICTED, NEW, Stats, Waste, total
 from memotable.detect.monitor import SMALL, Monitor
 from memotable.detect.registry import registry
+from memotable.device.allocation import LostError
 from memotable.device.context import Context
 from memotable.device.device import Device, Resource
 from memotable.device.release import reaper
-from memotable.device.slab import LostError
 from memotable.errors import FreedError
 from memotable.host import Span
 from memotable.host.image import Image

@@ -370,7 +370,7 @@ class Monitor:
         if not self._can_split and (kind := backing(self._bounds)) is not None and kind.anonymous:
             raise DetectorLostError("a mapping that may be resized")
         self._recheck = None
-        self._watch = WatchDetector(self._image, self._bounds, self._driver.pinned_span)
+        self._watch = WatchDetector(self._image, self._bounds, self._driver)
         self._watch.open()
         self.reason = "private memory"
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from memotable.detect.userfaultfd import KernelError, Runs, Userfaultfd
 from memotable.host import Span
-from memotable.host.memory import HUGE_PAGE, PAGE, merge
-from memotable.host.ranges import RangeSet, round_out, total
+from memotable.host.memory import HUGE_PAGE, merge
+from memotable.host.ranges import RangeSet, round_out
 from memotable.sizes import KiB, MiB
 
 _LONGEST_LOG = 32
-_FEW_RUNS, _POINTS_PROBED = 64, 256
+_FEW_RUNS = 64
 
 
 def coarsen(runs: Runs) -> list[Span]:
@@ -29,20 +29,6 @@ def coarsen(runs: Runs) -> list[Span]:
         apart = gaps > MiB
     starts, stops = starts[np.r_[True, apart]], stops[np.r_[apart, True]]
     return list(zip(starts.tolist(), stops.tolist(), strict=True))
-
-
-def probe_points(runs: Runs, finest: int) -> set[int]:
-    """A bounded sample of addresses at which to ask the driver whether `runs` are pinned.
-
-    A pin may begin and end in the middle of a page, so both ends of the outer pages are tried.
-    """
-    if len(runs) > _FEW_RUNS:
-        runs = runs[np.argpartition(runs[:, 0] - runs[:, 1], _FEW_RUNS)[:_FEW_RUNS]]
-    longest, points = runs.tolist(), set[int]()
-    step = max(finest, total(longest) // _POINTS_PROBED)
-    for low, high in longest:
-        points.update((low, high - PAGE, high - 1), range(low + PAGE - 1, high, step))
-    return points
 
 
 class Region:

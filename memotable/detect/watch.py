@@ -1,17 +1,17 @@
 """Finding changes by asking the kernel which pages were written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from memotable.detect.base import Detector, DetectorLostError
 from memotable.detect.direct_io import why_writes_may_be_unseen
-from memotable.detect.regions import Region, probe_points
+from memotable.detect.regions import Region
 from memotable.detect.registry import PINNED, registry
 from memotable.detect.userfaultfd import KernelError
+from memotable.driver.base import Driver
 from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.memory import HUGE_PAGE, PAGE
 from memotable.host.ranges import RangeSet, clip, round_out
-from memotable.sizes import KiB, MiB
 
 _SPARSEST = 64  # Watching also slows the writes to all that lies between the elements.
 _SCAN_FAILED = "the kernel refused a scan"
@@ -26,8 +26,8 @@ class WatchDetector(Detector):
 
     __slots__ = (
         "_asked",
+        "_driver",
         "_image",
-        "_is_pinned",
         "_pages",
         "_pending_dirty",
         "_questions",
@@ -37,9 +37,9 @@ class WatchDetector(Detector):
         "covered",
     )
 
-    def __init__(self, image: Image, bounds: Span, is_pinned: Callable[[int], object]) -> None:
+    def __init__(self, image: Image, bounds: Span, driver: Driver) -> None:
         self._image = image
-        self._is_pinned = is_pinned
+        self._driver = driver
         self._pages = bounds[0] // PAGE * PAGE + PAGE, (bounds[1] - 1) // PAGE * PAGE
         self._regions: list[Region] = []
         self._versions: dict[Region, int] = {}  # How far each region's log has been read.
@@ -60,7 +60,9 @@ class WatchDetector(Detector):
             raise DetectorLostError("too few pages to watch")
         if high - low > _SPARSEST * image.nbytes // image.dtype.itemsize * image.source.itemsize:
             raise DetectorLostError("too sparse to watch")
-        if any(low <= at < high and self._is_pinned(at) for at in list(registry.pins_found)):
+        if any(
+            low <= at < high and self._driver.pinned_span(at) for at in list(registry.pins_found)
+        ):
             raise DetectorLostError(PINNED)
         registry.subscribe(self, self._pages, self._regions)
         self._versions = {region: region.version for region in self._regions}
@@ -136,8 +138,7 @@ class WatchDetector(Detector):
                 region.lost = _SCAN_FAILED
                 break
             # Pinning marks pages as written, and from then on a device can write them unseen.
-            points = probe_points(runs, MiB if first_time else 64 * KiB)
-            if (pinned := next(filter(self._is_pinned, points), None)) is not None:
+            if (pinned := self._driver.find_pinned(runs)) is not None:
                 registry.pins_found.append(pinned)
                 region.lost = PINNED
             elif len(runs) and (cause := why_writes_may_be_unseen()) is not None:

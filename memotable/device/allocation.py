@@ -11,12 +11,17 @@ from memotable.device.block import Block, nobody
 from memotable.device.context import Context
 from memotable.device.device import Resource
 from memotable.driver.base import Event, Stream
+from memotable.errors import MemoTableError
 
 T = TypeVar("T")
 
 _MOST_STREAMS = 16  # A block with no array over it keeps at most this many streams alive.
 _MOST_FENCES = 16  # With more than this many, those that have been passed are let go.
 _NO_KEYS: frozenset[int] = frozenset()
+
+
+class LostError(MemoTableError):
+    """Idle memory has given way to another allocator. What was in it must be sent again."""
 
 
 class Allocation:

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memotable.device.allocation import Allocation
+from memotable.device.allocation import Allocation, LostError
 from memotable.device.context import Context
 from memotable.device.device import ManagedResource
 from memotable.device.release import reaper
 from memotable.driver.base import KEEP_ALL, Event, Pool, Stream
-from memotable.errors import BackendError, MemoTableError, warn_of_leak
+from memotable.errors import BackendError, warn_of_leak
 from memotable.host.memory import address
 from memotable.interrupts import atomic, ignoring, reraise_interrupt
 from memotable.locks import is_held_here, new_lock, take
@@ -28,10 +28,6 @@ T = TypeVar("T")
 _ALIGNMENT = 256
 _PATIENCE = 2.0  # Two threads can each hold the slab that the other wants, so waits must end.
 _SAMPLES, _SAMPLE_BYTES = 16, 16  # The self-test looks at this many places in each granule.
-
-
-class LostError(MemoTableError):
-    """A slab has given way, or cannot be had. What was in it must be sent again."""
 
 
 def aligned(nbytes: int) -> int:

@@ -3,20 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from memotable.driver.gather import Gather
 from memotable.errors import BackendError
 from memotable.fork import after_fork
-from memotable.host import Span
+from memotable.host import Array, Span
 from memotable.interrupts import Guard
 from memotable.sizes import MiB
 from memotable.weak import OrderedWeakSet
+
+if TYPE_CHECKING:
+    from memotable._native.engine import Ring
 
 T = TypeVar("T")
 Event: TypeAlias = Any
 Pool: TypeAlias = Any
 
+RING_SIZES = (8 * MiB,) * 4 + (32 * MiB,) * 3  # These are as in _native/ring_pool.h.
 PER_THREAD = 2  # CU_STREAM_PER_THREAD
 KEEP_ALL = 1 << 63  # A pool with this threshold gives memory back only when it is needed.
 
@@ -296,6 +300,10 @@ class Driver(ABC):
         Managed memory counts as one: the driver reads it in stream order, and devices write to it.
         """
 
+    @abstractmethod
+    def find_pinned(self, runs: Array) -> int | None:
+        """The address of some pinned memory in these rows of page addresses, if there is any."""
+
     # Streams and events
 
     @abstractmethod
@@ -344,16 +352,13 @@ class Driver(ABC):
 
     # The copy engine
 
-    def engine_table(self, events: list[Event]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The operations and the events for an `engine.Ring`. By default it calls our methods."""
+    @abstractmethod
+    def ring(self, index: int) -> "Ring | None":
+        """One of the current context's staging rings, which is made when it is first asked for."""
 
-        def method(name: str) -> Callable[..., object]:
-            return lambda *arguments: getattr(self, name)(*arguments)
-
-        copies = "copy_to_device", "copy_to_host"
-        order = "record", "event_done", "synchronize_event", "synchronize_stream"
-        set_up = "push", "exchange_capture_mode"
-        return tuple(map(method, copies + order + set_up)), tuple(events)
+    @abstractmethod
+    def ring_bytes(self) -> int:
+        """The size of all living contexts' rings."""
 
     def engine_failure(self, result: int) -> Exception:
         """The error for the result code of an operation that was given by address."""

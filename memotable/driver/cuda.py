@@ -5,21 +5,27 @@ Copies go through here and not through CuPy, which switches to the primary conte
 
 import ctypes
 import os
+import struct
 import time
 import weakref
 from collections.abc import Callable
 from itertools import starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
 
+from memotable._native import loader
 from memotable.driver import fingerprint, gather
 from memotable.driver.base import ContextInfo, Driver, Event, MemoryModel, Pool, cannot_start
 from memotable.driver.gather import Gather
+from memotable.driver.probing import probe_points
 from memotable.errors import BackendError, OutOfMemoryError
-from memotable.host import Span
+from memotable.host import Array, Span
 from memotable.host.ram import machine_ram
 from memotable.interrupts import reraise_interrupt
+
+if TYPE_CHECKING:
+    from memotable._native.engine import Ring
 
 _Result = cu.CUresult
 _Pointer = cu.CUpointer_attribute
@@ -35,23 +41,22 @@ _CAPTURED = _Result.CUDA_ERROR_CAPTURED_EVENT, _Result.CUDA_ERROR_INVALID_VALUE
 _ROUND_TRIP = 50e-6
 _HOST = int(cu.CUmemorytype.CU_MEMORYTYPE_HOST)
 _THREADS, _MOST_BLOCKS = 256, 1 << 16
-_MEMORY_TYPE = int(_Pointer.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+_FIELDS = {
+    "type": _Pointer.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    "is_managed": _Pointer.CU_POINTER_ATTRIBUTE_IS_MANAGED,
+    "on_device": _Pointer.CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+    "start": _Pointer.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+    "size": _Pointer.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    "context": _Pointer.CU_POINTER_ATTRIBUTE_CONTEXT,
+    "buffer_id": _Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID,
+}
+_ATTRIBUTES = (ctypes.c_int * len(_FIELDS))(*map(int, _FIELDS.values()))
+_PLACES = struct.Struct(f"{len(_FIELDS)}Q")
 _BLOCK_ID = int(_Pointer.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID)
 _IGNORED = ctypes.c_uint64()  # Any thread may write an answer here, and none reads it.
-_IGNORED_AT = ctypes.addressof(_IGNORED)
-# With these names, and not those that end in _ptsz, stream 0 is the legacy stream.
-_ENGINE_OPERATIONS = (
-    "cuMemcpyHtoDAsync_v2",
-    "cuMemcpyDtoHAsync_v2",
-    "cuEventRecord",
-    "cuEventQuery",
-    "cuEventSynchronize",
-    "cuStreamSynchronize",
-    "cuCtxSetCurrent",
-    "cuThreadExchangeStreamCaptureMode",
-)
 # The bindings run Python code after each call, where an interrupt would lose the result. So all
-# that acquires or releases is called through ctypes. These are the symbols, and their parameters.
+# that acquires or releases is called through ctypes, as is all that must pass the interposer by.
+# These are the symbols and their parameters. With no _ptsz in a name, stream 0 is the legacy one.
 _WORD, _FLAGS, _OUT = ctypes.c_uint64, ctypes.c_uint, ctypes.POINTER(ctypes.c_uint64)
 _ATOMIC: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (_WORD,),
@@ -67,6 +72,10 @@ _ATOMIC: dict[str, tuple[Any, ...]] = {
     "cuMemHostAlloc": (_OUT, _WORD, _FLAGS),
     "cuEventCreate": (_OUT, _FLAGS),
     "cuDeviceGetUuid_v2": (ctypes.c_char_p, ctypes.c_int),
+    "cuMemGetInfo_v2": (_OUT, _OUT),
+    "cuMemcpyHtoDAsync_v2": (_WORD, _WORD, _WORD, _WORD),
+    "cuMemcpyDtoHAsync_v2": (_WORD, _WORD, _WORD, _WORD),
+    "cuPointerGetAttributes": (_FLAGS, ctypes.c_void_p, ctypes.c_char_p, _WORD),
 }
 # The calls whose callers make room and try again when the device is full.
 _RETRIED = "cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemPoolCreate", "cuStreamCreate"
@@ -76,6 +85,12 @@ _MEMORY_MODEL = (
     cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
     cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED,
 )
+
+
+class _Memory(ctypes.Structure):
+    """What the driver knows of an address. Each field is 0 where it knows nothing."""
+
+    _fields_ = [(name, ctypes.c_uint64) for name in _FIELDS]
 
 
 class _Event(cu.CUevent):  # type: ignore[misc]
@@ -106,11 +121,6 @@ def _described(name: str, code: int) -> Exception:
     """As `_failure`, for a plain number. A new driver may return one that the bindings lack."""
     known = [member for member in _Result if member == code]
     return _failure(name, known[0]) if known else BackendError(f"{name} failed with error {code}")
-
-
-def _attribute(attribute: Any, address: int) -> int | None:
-    error, value = cu.cuPointerGetAttribute(attribute, address)
-    return None if error else int(value)
 
 
 def _set_threshold(pool: Pool, nbytes: int) -> None:
@@ -158,14 +168,12 @@ class CudaDriver(Driver):
         self._has_compiler: bool | None = None
         self._kernels: dict[tuple[Any, ...], Any] = {}  # by context id, name and variant
         library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-        functions = [ctypes.cast(library[name], ctypes.c_void_p) for name in _ENGINE_OPERATIONS]
-        self._engine_operations = tuple(function.value for function in functions)
         self._get_attribute = library.cuPointerGetAttribute
         self._get_attribute.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64
-        self._atomic = {}
-        for symbol, parameters in _ATOMIC.items():
-            self._atomic[symbol.removesuffix("_v2")] = function = library[symbol]
-            function.argtypes = parameters
+        self._atomic = {
+            symbol.removesuffix("_v2"): loader.driver_function(library, symbol, *parameters)
+            for symbol, parameters in _ATOMIC.items()
+        }
         self._models: dict[int, MemoryModel] = {}  # by device
         self._anchors: dict[int, int] = {}  # by context id; see is_alive
         self._events: dict[weakref.ref[_Event], int] = {}  # their handles
@@ -223,9 +231,8 @@ class CudaDriver(Driver):
 
     def mem_info(self) -> tuple[int, int]:
         device = self.current_device()
-        error, free, total = cu.cuMemGetInfo()
-        if error:
-            raise _failure("cuMemGetInfo", error)
+        self._change("cuMemGetInfo", *(answers := (_WORD(), _WORD())))
+        free, total = (answer.value for answer in answers)
         if self.memory_model(device).integrated:
             # The driver counts the page cache as used, though the kernel gives that up on demand.
             free = min(max(free, machine_ram()), total)
@@ -258,16 +265,14 @@ class CudaDriver(Driver):
         if ident not in self._anchors:
             self._anchors[ident] = self.malloc(1)
         ptr = self._anchors[ident]
-        anchor = ptr, _attribute(_Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID, ptr)
+        anchor = ptr, self._describe(ptr).buffer_id
         return ContextInfo(ident, handle, device, primary, anchor)
 
     def is_alive(self, context: ContextInfo) -> bool:
         # A dead handle must never reach the driver. The anchor dies with its context, and a later
         # block at the same address has another buffer id.
         ptr, buffer_id = context.anchor
-        return not self.forked and (
-            _attribute(_Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID, ptr) == buffer_id
-        )
+        return not self.forked and self._describe(ptr).buffer_id == buffer_id
 
     def primary_handle(self, device: int) -> int:
         self._start()
@@ -300,7 +305,7 @@ class CudaDriver(Driver):
         error, start, size = cu.cuMemGetAddressRange(ptr)
         if error or int(start) != ptr or self.pinned_span(ptr):
             return None
-        owner = _attribute(_Pointer.CU_POINTER_ATTRIBUTE_CONTEXT, ptr)  # A pool's block has none.
+        owner = self._describe(ptr).context  # A pool's block has none.
         return int(size) if owner == int(_call(cu.cuCtxGetCurrent)) else None
 
     def has_pools(self) -> bool:
@@ -385,10 +390,10 @@ class CudaDriver(Driver):
         return None if self._get_attribute(ctypes.byref(ident), _BLOCK_ID, ptr) else ident.value
 
     def copy_to_device(self, dst: int, src: int, nbytes: int, stream: int) -> None:
-        _call(cu.cuMemcpyHtoDAsync, dst, src, nbytes, _handle(stream))
+        self._change("cuMemcpyHtoDAsync", dst, src, nbytes, stream)
 
     def copy_to_host(self, dst: int, src: int, nbytes: int, stream: int) -> None:
-        _call(cu.cuMemcpyDtoHAsync, dst, src, nbytes, _handle(stream))
+        self._change("cuMemcpyDtoHAsync", dst, src, nbytes, stream)
 
     def copy_on_device(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         _call(cu.cuMemcpyDtoDAsync, dst, src, nbytes, _handle(stream))
@@ -444,21 +449,28 @@ class CudaDriver(Driver):
     def unpin(self, start: int) -> None:
         self._change("cuMemHostUnregister", start)
 
+    def _describe(self, address: int) -> _Memory:
+        """cuPointerGetAttribute would fail for pageable memory, and a sanitizer report that."""
+        found = _Memory()
+        first = ctypes.addressof(found)
+        places = _PLACES.pack(*range(first, first + _PLACES.size, 8))
+        self._atomic["cuPointerGetAttributes"](len(_ATTRIBUTES), _ATTRIBUTES, places, address)
+        return found
+
     def pinned_span(self, address: int) -> Span | None:
-        # The driver nearly always refuses the address, and ctypes learns that soonest.
-        if self._get_attribute(_IGNORED_AT, _MEMORY_TYPE, address):
-            return None
-        on_host = _attribute(_Pointer.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) == _HOST
-        if not (on_host or _attribute(_Pointer.CU_POINTER_ATTRIBUTE_IS_MANAGED, address)):
+        memory = self._describe(address)
+        if memory.type != _HOST and not memory.is_managed:
             return None
         # The range is given in the device's addresses, which need not be the host's.
-        mapped = _attribute(_Pointer.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)
-        start = _attribute(_Pointer.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
-        size = _attribute(_Pointer.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)
-        if mapped is None or start is None or size is None or not start <= mapped < start + size:
+        if not memory.start <= memory.on_device < memory.start + memory.size:
             return address, address + 1
-        start += address - mapped
-        return start, start + size
+        start = memory.start + address - memory.on_device
+        return start, start + memory.size
+
+    def find_pinned(self, runs: Array) -> int | None:
+        if (native := loader.extension()) is not None:
+            return native.find_pinned(runs.tobytes()) or None
+        return next(filter(self.pinned_span, probe_points(runs)), None)
 
     def create_stream(self) -> int:
         return int(_call(cu.cuStreamCreate, _NON_BLOCKING))
@@ -531,8 +543,12 @@ class CudaDriver(Driver):
     def synchronize_event(self, event: Event) -> None:
         _call(cu.cuEventSynchronize, event)
 
-    def engine_table(self, events: list[Event]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return self._engine_operations, tuple(map(int, events))
+    def ring(self, index: int) -> "Ring | None":
+        ring: Ring | None = loader.engine().pooled_ring(index)
+        return ring
+
+    def ring_bytes(self) -> int:
+        return 0 if self.forked or loader.why_unavailable() else loader.engine().pooled_ring_bytes()
 
     def engine_failure(self, result: int) -> Exception:
         return _described("a staged copy", result)

@@ -8,6 +8,7 @@ from memotable.driver.base import Stream
 from memotable.host import Array, native
 from memotable.host.image import CopyPlan, Image
 from memotable.host.layout import Layout
+from memotable.staging.rings import candidates
 from memotable.staging.stager import Stager, is_small
 
 if TYPE_CHECKING:
@@ -53,9 +54,8 @@ class BackgroundCopy:
         choose = tuning.for_upload if self._upload else tuning.for_download
         choices, key = choose(nbytes, image.plain, False), driver.stream_id(stream)
         job = described, [(0, nbytes, False)], self._ptr, stream, key, choices
-        pool = self._stager.rings(context)
-        keep = self._host, self._stream, pool
-        for ring in pool.candidates(nbytes):
+        keep = self._host, self._stream
+        for ring in candidates(driver, nbytes):
             try:
                 # No variable may hold the task, or a traceback could keep it running unseen.
                 self._task = ring.start(self._upload, job, context.info.handle, keep)

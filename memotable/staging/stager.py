@@ -19,7 +19,7 @@ from memotable.staging import plain
 from memotable.staging.direct import copy_pinned
 from memotable.staging.pending import PendingCopy
 from memotable.staging.pins import PinRegistry
-from memotable.staging.rings import SMALL, RingPool
+from memotable.staging.rings import SMALL, candidates
 
 _Ranges: TypeAlias = list[tuple[int, int, bool]]  # The flag asks for a digest.
 
@@ -38,7 +38,7 @@ def _engine_can_hash(pieces: Sequence[Span]) -> bool:
 
 
 class Stager:
-    """Owns one driver's staging rings, its registrations of users' memory, and its copies.
+    """Owns one driver's registrations of users' memory, and its copies.
 
     The context that is passed to a copy must be current.
     """
@@ -46,13 +46,13 @@ class Stager:
     def __init__(self, runtime: Runtime) -> None:
         self.pins = PinRegistry(runtime.driver)
         self.pending: dict[PendingCopy, None] = {}
-        self._rings: dict[Context, RingPool] = {}
+        self._driver = runtime.driver
         runtime.reclaim_hooks.append(self._wait_for_copies)
 
     @property
     def nbytes(self) -> int:
         """The size of all staging rings."""
-        return sum(pool.nbytes for context, pool in self._rings.copy().items() if not context.dead)
+        return self._driver.ring_bytes()
 
     def _wait_for_copies(self, device: Device) -> None:
         """A copy in flight keeps its device array, even one that its caller has dropped."""
@@ -160,10 +160,10 @@ class Stager:
         choices: tuning.Tuning,
     ) -> list[bytes] | None:
         """Run a job on the first ring that takes it. Return its digests, or None if none does."""
-        driver, pool = context.driver, self.rings(context)
+        driver = context.driver
         # Unlike a handle, an id cannot come back for another stream.
         job = image, ranges, base, stream.handle, driver.stream_id(stream.handle), choices
-        for ring in pool.candidates(nbytes):
+        for ring in candidates(driver, nbytes):
             try:
                 result = driver.call_relaxed(getattr(ring, direction), *job)
             except loader.engine().DriverError as error:
@@ -174,12 +174,3 @@ class Stager:
                     native.report_float_errors(float_errors)
                 return digests
         return None
-
-    def rings(self, context: Context) -> RingPool:
-        return self._rings.get(context) or self._new_pool(context)
-
-    def _new_pool(self, context: Context) -> RingPool:
-        for other in list(self._rings):
-            if not other.check_alive():
-                self._rings.pop(other, None)
-        return self._rings.setdefault(context, RingPool(context))

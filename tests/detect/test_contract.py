@@ -11,10 +11,11 @@ from memotable.host.image import Image
 from memotable.host.layout import Layout
 from memotable.host.memory import extent, overlap
 from memotable.host.packing import digest_pieces
+from memotable.testing import EmulatedBackend
 
 
 def watch(image, bounds):
-    detector = WatchDetector(image, bounds, lambda address: False)
+    detector = WatchDetector(image, bounds, EmulatedBackend().driver)
     detector.open()
     return detector
 

@@ -124,7 +124,7 @@ def test_a_spare_pool_that_the_driver_refuses_is_passed_over(driver, pools):
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_mig_slices_of_one_card_have_their_own_uuids(tmp_path, monkeypatch):
     """As in NVIDIA's driver, the first version of the call gives the whole card's."""
-    others = {*cuda._ATOMIC, *cuda._ENGINE_OPERATIONS, "cuPointerGetAttribute"}
+    others = {*cuda._ATOMIC, "cuPointerGetAttribute"}
     source = [f"int {name}() {{ return 0; }}" for name in others if "Uuid" not in name]
     source += [
         "int cuDeviceGetUuid(char *uuid, int device) { uuid[15] = 9; return 0; }",
@@ -133,6 +133,7 @@ def test_mig_slices_of_one_card_have_their_own_uuids(tmp_path, monkeypatch):
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "driver.so"]
     subprocess.run(command, input="\n".join(source), text=True, check=True)
     library = ctypes.CDLL(tmp_path / "driver.so")
+    monkeypatch.setattr(cuda.loader, "extension", lambda: None)
     monkeypatch.setattr(cuda.ctypes, "CDLL", lambda name: library)
     bindings = SimpleNamespace(cuDriverGetVersion=lambda: (0, 12090), cuInit=lambda flags: (0,))
     monkeypatch.setattr(cuda, "cu", bindings)

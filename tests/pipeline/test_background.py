@@ -90,7 +90,7 @@ def test_more_results_than_there_are_rings(backend):
 
 
 def test_without_a_free_ring_the_caller_copies(emulator, monkeypatch):
-    monkeypatch.setattr("memotable.staging.rings.SIZES", ())
+    monkeypatch.setattr(emulator.driver, "ring", lambda index: None)
     a = random(4 * MiB)
     assert np.array_equal(map_chunks(lambda d: d + 1, a, chunk="1MiB", backend=emulator), a + 1)
 

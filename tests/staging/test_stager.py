@@ -4,7 +4,6 @@ import contextlib
 import signal
 import threading
 import warnings
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -64,38 +63,6 @@ def test_a_cast_that_is_cached_still_raises_when_asked_to(table, count, first, h
     assert table.stats().hits == 1
     with np.errstate(over="raise"), pytest.raises(FloatingPointError):
         call(x, dtype="f4")
-
-
-def refuse(*arguments):
-    raise memotable.BackendError("the driver refuses")
-
-
-@native
-def test_a_ring_is_allocated_where_it_cannot_be_registered(emulator, no_plain_path, monkeypatch):
-    monkeypatch.setattr(emulator.driver, "pin", pin := Mock(side_effect=refuse))
-    x = random(4 * MiB)
-    for _ in range(5):
-        assert np.array_equal(download(upload(x, backend=emulator)), x)
-    assert (pin.call_count, emulator.stager.nbytes) == (1, rings.SMALL)
-
-
-@native
-def test_a_ring_that_cannot_be_had_at_all_is_asked_for_once(emulator, monkeypatch):
-    for name in "pin", "host_alloc":
-        monkeypatch.setattr(emulator.driver, name, Mock(side_effect=refuse))
-    x = random(4 * MiB)
-    for _ in range(5):
-        assert np.array_equal(download(upload(x, backend=emulator)), x)
-    assert (emulator.driver.pin.call_count, emulator.driver.host_alloc.call_count) == (1, 1)
-
-
-@pytest.mark.cuda
-@native
-def test_the_engine_works_through_memory_of_the_drivers(backend, no_plain_path, monkeypatch):
-    monkeypatch.setattr(backend.stager, "_rings", {})
-    monkeypatch.setattr(backend.driver, "pin", refuse)
-    x = random(40 * MiB)
-    assert np.array_equal(download(upload(x)), x)
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])

@@ -4,11 +4,13 @@ import ctypes
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from xxhash import xxh3_64_digest
 
-from memotable.driver.base import KEEP_ALL, MemoryModel
+from memotable._native import loader
+from memotable.driver.base import KEEP_ALL, RING_SIZES, Event, MemoryModel
 from memotable.driver.emulated.contexts import EmulatedContexts
 from memotable.driver.emulated.memory import Cell, Device, Heap, Pool
 from memotable.driver.emulated.streams import Context, Queue, follows
@@ -20,6 +22,10 @@ from memotable.host.mappings import backing
 from memotable.host.memory import address, aligned_bytes, array_at, bytes_at, extent, overlap, reach
 from memotable.host.ranges import cut
 
+if TYPE_CHECKING:
+    from memotable._native.engine import Ring
+
+_RING_EVENTS = 16
 _Check = Callable[[], bool]  # whether one side of a queued copy is still there
 
 
@@ -39,6 +45,7 @@ class EmulatedDriver(EmulatedContexts):
         # A small device has small blocks, so that it can hold as many as a small card.
         self.granule = min(self.granule, max(1 << (memory >> 8).bit_length(), 256))
         self._pins: dict[Span, Context] = {}
+        self._rings: dict[tuple[Context, int], Ring] = {}
         self._host_memory: list[Array] = []  # Like device memory, this stays mapped for good.
 
     def _device(self) -> Device:
@@ -350,3 +357,31 @@ class EmulatedDriver(EmulatedContexts):
             if span[0] <= address < span[1]:
                 return span
         return None
+
+    def find_pinned(self, runs: Array) -> int | None:
+        for start, stop in list(self._pins):
+            for low in runs[(runs[:, 0] < stop) & (start < runs[:, 1]), 0][:1]:
+                return max(start, int(low))
+        return None
+
+    def ring(self, index: int) -> "Ring | None":
+        if (key := (self._current(), index)) not in self._rings:
+            with self.relaxed():
+                table = self.engine_table([self.create_event() for _ in range(_RING_EVENTS)])
+                start = self.host_alloc(size := RING_SIZES[index])
+            self._rings.setdefault(key, loader.engine().Ring(start, size, *table))
+        return self._rings[key]
+
+    def ring_bytes(self) -> int:
+        return sum(RING_SIZES[index] for context, index in list(self._rings) if context.alive)
+
+    def engine_table(self, events: list[Event]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The operations and the events for a ring. Each method is looked up when it is called."""
+
+        def method(name: str) -> Callable[..., object]:
+            return lambda *arguments: getattr(self, name)(*arguments)
+
+        copies = "copy_to_device", "copy_to_host"
+        order = "record", "event_done", "synchronize_event", "synchronize_stream"
+        set_up = "push", "exchange_capture_mode"
+        return tuple(map(method, copies + order + set_up)), tuple(events)

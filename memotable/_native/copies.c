@@ -1,0 +1,226 @@
+#include "copies.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include "ring_pool.h"
+
+enum {
+    LARGEST_REFILL = 16 * MiB,
+    RECENT_SOURCES = 8, /* An allocator hands a loop's temporaries fewer addresses than this. */
+    SAMPLES = 8,
+    DRIVER_STAGING = MiB, /* The driver takes this much without waiting for the stream. */
+    INTEGRATED = 18,
+    USES_HOST_PAGE_TABLES = 100,
+};
+
+static Counts own_counts;
+CopySettings copy_settings = {.counts = &own_counts};
+_Thread_local Caller *copy_caller;
+
+static uint64_t host_of(const Copy *copy) {
+    return copy->direction == TO_DEVICE ? copy->from : copy->to;
+}
+
+static uint64_t device_of(const Copy *copy) {
+    return copy->direction == TO_DEVICE ? copy->to : copy->from;
+}
+
+/* Managed memory stands for the host beside device memory, and for the device otherwise. */
+static Direction direction_of(MemoryKind to, MemoryKind from) {
+    if (to == UNKNOWN || from == UNKNOWN || to == from || (to < MANAGED && from < MANAGED))
+        return EITHER_WAY;
+    return to > from ? TO_DEVICE : TO_HOST;
+}
+
+bool copy_begin(Copy *copy) {
+    Memory to = cuda_memory_at(copy->to), from = cuda_memory_at(copy->from);
+    Direction found = direction_of(to.kind, from.kind);
+    if (found == EITHER_WAY || (copy->direction != EITHER_WAY && copy->direction != found))
+        return false;
+    copy->direction = found;
+    copy->host = found == TO_DEVICE ? from : to;
+    copy->device = found == TO_DEVICE ? to : from;
+    copy->began_ns = now_ns();
+    return true;
+}
+
+/* Whether this thread has lately uploaded other values from the same buffer. Such a buffer is in
+   this core's cache, and other cores' reads would slow the program's next write to it by more than
+   they save. A few words are enough to tell, since a wrong guess costs only time. */
+static bool is_refilled(const Copy *copy) {
+    static _Thread_local struct {
+        uint64_t address, sample;
+    } recent[RECENT_SOURCES];
+    static _Thread_local size_t oldest;
+    uint64_t sample = copy->nbytes;
+    for (size_t i = 0; i < SAMPLES; i++) {
+        uint64_t word;
+        __builtin_memcpy(&word, (char *)(uintptr_t)copy->from + copy->nbytes / SAMPLES * i, 8);
+        sample = sample * 31 + word;
+    }
+    size_t i = 0;
+    while (i < RECENT_SOURCES && recent[i].address != copy->from) i++;
+    bool differs = i < RECENT_SOURCES && recent[i].sample != sample;
+    if (i == RECENT_SOURCES) i = oldest++ % RECENT_SOURCES;
+    recent[i].address = copy->from;
+    recent[i].sample = sample;
+    return differs;
+}
+
+/* A device that shares the host's memory or its page tables needs no staging. */
+static bool reads_host_memory(void) {
+    int device, is_integrated, shares_tables;
+    return cuda.cuCtxGetDevice(&device) ||
+           cuda.cuDeviceGetAttribute(&is_integrated, INTEGRATED, device) || is_integrated ||
+           cuda.cuDeviceGetAttribute(&shares_tables, USES_HOST_PAGE_TABLES, device) ||
+           shares_tables;
+}
+
+/* Return STAGED, or why the copy is the driver's. That includes every copy that it may refuse. */
+static Outcome examine(Copy *copy) {
+    size_t last = copy->nbytes - 1;
+    void *current, *streams;
+    int is_capturing;
+    if (copy->nbytes < SMALLEST_COPY) return SMALL;
+    if (copy->host.kind != PAGEABLE || copy->device.kind != DEVICE) return NOT_PAGEABLE;
+    if (cuda.cuCtxGetCurrent(&current) || !current) return UNAVAILABLE_NOW;
+    /* This comes first, since most other questions about a stream break its capture. */
+    if (cuda.cuStreamIsCapturing(copy->stream, &is_capturing) || is_capturing) return CAPTURED;
+    if (last >= copy->device.stop - device_of(copy) ||
+        cuda_memory_at(device_of(copy) + last).kind != DEVICE)
+        return UNAVAILABLE_NOW;
+    if (cuda_memory_at(host_of(copy) + last).kind != PAGEABLE) return NOT_PAGEABLE;
+    if (cuda.cuStreamGetCtx(copy->stream, &streams) || streams != current ||
+        cuda.cuStreamGetId(copy->stream, &copy->stream_id) || reads_host_memory())
+        return UNAVAILABLE_NOW;
+    bool is_small_upload = copy->direction == TO_DEVICE && copy->nbytes < LARGEST_REFILL;
+    return is_small_upload && is_refilled(copy) ? REFILLED : STAGED;
+}
+
+static size_t usable_cores(void) {
+    cpu_set_t cpus;
+    if (sched_getaffinity(0, sizeof cpus, &cpus)) return copy_settings.core_limit;
+    return min((size_t)CPU_COUNT(&cpus), copy_settings.core_limit);
+}
+
+/* New memory then faults in 2 MiB at a time. Any other is left as it is, since the advice splits
+   its mapping, which `mremap` can then refuse. */
+static void ask_for_huge_pages(uintptr_t start, uintptr_t stop) {
+    start += -start % HUGE_PAGE;
+    stop -= stop % HUGE_PAGE;
+    if (start < stop) madvise((void *)start, stop - start, MADV_HUGEPAGE);
+}
+
+static bool stage(const Copy *copy) {
+    size_t cores = usable_cores();
+    if (cores < 2) return false; /* One thread stages no faster than the driver. */
+    JobKind kind = copy->direction == TO_DEVICE ? UPLOAD : DOWNLOAD;
+    if (kind == DOWNLOAD && copy_caller && copy_caller->downloads_to_new_memory)
+        ask_for_huge_pages(copy->to, copy->to + copy->nbytes);
+    Image image = {
+        .address = (char *)(uintptr_t)host_of(copy), .nbytes = copy->nbytes, .dense = true};
+    Range all = {.stop = copy->nbytes};
+    Target target = {device_of(copy), copy->stream, copy->stream_id};
+    Status status = UNAVAILABLE;
+    for (size_t attempt = 0; status == UNAVAILABLE && attempt < RING_COUNT; attempt++) {
+        Ring *ring = pooled_ring(ring_index(copy->nbytes, attempt));
+        if (!ring || atomic_exchange(&ring->in_use, true)) continue;
+        Job job = {.kind = kind,
+                   .image = &image,
+                   .ranges = &all,
+                   .range_count = 1,
+                   .tuning = tune(kind, copy->nbytes, true, false, cores)};
+        status = ring_run(ring, &job, target);
+        ring->in_use = false;
+    }
+    return status == OK;
+}
+
+static Outcome make(const Copy *copy) {
+    bool is_upload = copy->direction == TO_DEVICE;
+    /* Wait where the driver does. Earlier work on the stream may write an upload's source, and a
+       download must not hold a ring for as long as that work takes. */
+    bool waits = copy->is_synchronous || !is_upload || copy->nbytes > DRIVER_STAGING;
+    if (waits && cuda.cuStreamSynchronize(copy->stream)) return UNAVAILABLE_NOW;
+    Caller *caller = copy_caller;
+    bool is_served = is_upload && caller && caller->ask_table && caller->ask_table(caller, copy);
+    if (!is_served && !stage(copy)) return UNAVAILABLE_NOW;
+    /* The driver's synchronous upload leaves next to nothing in flight, and programs rely on it. */
+    if (is_upload && copy->is_synchronous && cuda.cuStreamSynchronize(copy->stream))
+        return UNAVAILABLE_NOW;
+    return is_served ? SERVED : STAGED;
+}
+
+bool copy_take(Copy *copy) {
+    if ((copy->outcome = examine(copy)) != STAGED) return false;
+    int mode = RELAXED_CAPTURE; /* Our waits must not break a capture on another stream. */
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    copy->outcome = make(copy);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return copy->outcome != UNAVAILABLE_NOW;
+}
+
+static void count(const Copy *copy) {
+    if (copy_caller) {
+        copy_caller->count(copy_caller, copy);
+        return;
+    }
+    Count *total = &copy_settings.counts->by_outcome[copy->direction][copy->outcome];
+    total->calls++;
+    total->nbytes += copy->nbytes;
+    total->nanoseconds += copy->nanoseconds;
+}
+
+void copy_end(Copy *copy) {
+    copy->nanoseconds = now_ns() - copy->began_ns;
+    count(copy);
+}
+
+/* One side of a CUDA_MEMCPY2D or a CUDA_MEMCPY3D. */
+typedef struct {
+    enum { IN_HOST = 1, IN_DEVICE, IN_ARRAY, IN_EITHER } type;
+    uint64_t host, device, array;
+} Side;
+
+static MemoryKind kind_of(Side side) {
+    if (side.type == IN_EITHER) return cuda_memory_at(side.device).kind;
+    return side.type == IN_HOST ? PAGEABLE : DEVICE;
+}
+
+static void count_not_linear(Side to, Side from, size_t nbytes) {
+    if (!is_noticed(nbytes)) return;
+    Direction direction = direction_of(kind_of(to), kind_of(from));
+    if (direction != EITHER_WAY)
+        count(&(Copy){.nbytes = nbytes, .direction = direction, .outcome = NOT_LINEAR});
+}
+
+void count_2d(const void *shape) {
+    const struct {
+        struct {
+            size_t x, y;
+            Side side;
+            size_t pitch;
+        } from, to;
+        size_t width, height;
+    } *copy = shape;
+    count_not_linear(copy->to.side, copy->from.side, copy->width * copy->height);
+}
+
+void count_3d(const void *shape) {
+    const struct {
+        struct {
+            size_t x, y, z, level;
+            Side side;
+            size_t reserved, pitch, height;
+        } from, to;
+        size_t width, height, depth;
+    } *copy = shape;
+    count_not_linear(copy->to.side, copy->from.side, copy->width * copy->height * copy->depth);
+}
+
+void count_batch(const uint64_t *to, const uint64_t *from, const size_t *sizes, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        count_not_linear((Side){.type = IN_EITHER, .device = to[i]},
+                         (Side){.type = IN_EITHER, .device = from[i]}, sizes[i]);
+}

@@ -1,0 +1,84 @@
+/* What becomes of a copy that reaches the driver: the table serves it, the engine makes it, or the
+   driver does. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "cuda.h"
+#include "util.h"
+
+/* A smaller copy is over before a worker could wake. */
+enum { SMALLEST_COPY = MiB };
+
+typedef enum { TO_DEVICE, TO_HOST, EITHER_WAY } Direction;
+
+/* These are in the order of OUTCOMES in memotable/traffic.py. */
+typedef enum {
+    STAGED, /* The engine made it. */
+    SERVED, /* The table did. The driver made the rest. */
+    SMALL,
+    REFILLED,
+    NOT_PAGEABLE,
+    CAPTURED,
+    NOT_LINEAR,
+    UNAVAILABLE_NOW,
+    OUTCOME_COUNT
+} Outcome;
+
+typedef struct {
+    /* The wrapper sets these. The stream is never null. */
+    uint64_t to, from;
+    size_t nbytes;
+    Direction direction;
+    void *stream;
+    bool is_synchronous;
+
+    Memory host, device;
+    uint64_t stream_id, began_ns, nanoseconds;
+    Outcome outcome;
+} Copy;
+
+/* A thread has one of these while it is inside a wrapped function of a library. */
+typedef struct Caller {
+    /* Queue an upload from the table, and return whether that was done. This may be NULL. */
+    bool (*ask_table)(struct Caller *caller, const Copy *copy);
+    /* Count a copy that has been made, in place of `copy_settings.counts`. */
+    void (*count)(struct Caller *caller, const Copy *copy);
+    bool downloads_to_new_memory;
+} Caller;
+
+extern _Thread_local Caller *copy_caller;
+
+typedef struct {
+    _Atomic uint64_t calls, nbytes, nanoseconds;
+} Count;
+
+typedef struct {
+    Count by_outcome[2][OUTCOME_COUNT]; /* The first index is the direction. */
+} Counts;
+
+typedef struct {
+    atomic_size_t core_limit;
+    atomic_bool counts_small_copies;
+    Counts *_Atomic counts; /* These are of the copies that have no caller. */
+} CopySettings;
+
+extern CopySettings copy_settings;
+
+static inline bool is_noticed(size_t nbytes) {
+    return nbytes >= SMALLEST_COPY || copy_settings.counts_small_copies;
+}
+
+/* Return whether the copy is between the host and a device. Only then may the next two follow. */
+bool copy_begin(Copy *copy);
+
+/* Make the copy, or return false, and the driver must make all of it. So any error is its own. */
+bool copy_take(Copy *copy);
+
+/* Count a copy that has succeeded. */
+void copy_end(Copy *copy);
+
+/* These count copies that are always the driver's: a CUDA_MEMCPY2D, a CUDA_MEMCPY3D, a batch. */
+void count_2d(const void *shape);
+void count_3d(const void *shape);
+void count_batch(const uint64_t *to, const uint64_t *from, const size_t *sizes, size_t count);

@@ -1,0 +1,243 @@
+#include "interposer.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#include "copies.h"
+#include "idle.h"
+#include "rebind.h"
+#include "registrations.h"
+
+#define LEGACY ((void *)1)
+#define PER_THREAD ((void *)2)
+
+/* Each row is a kind of wrapper, an entry point, and what that kind needs to know of it. Names that
+   end in _ptds or _ptsz take the null stream for the calling thread's own. */
+#define ENTRY_POINTS(X)                                                                            \
+    X(SYNC_COPY, cuMemcpy, EITHER_WAY, LEGACY)                                                     \
+    X(SYNC_COPY, cuMemcpy_ptds, EITHER_WAY, PER_THREAD)                                            \
+    X(SYNC_COPY, cuMemcpyHtoD_v2, TO_DEVICE, LEGACY)                                               \
+    X(SYNC_COPY, cuMemcpyHtoD_v2_ptds, TO_DEVICE, PER_THREAD)                                      \
+    X(SYNC_COPY, cuMemcpyDtoH_v2, TO_HOST, LEGACY)                                                 \
+    X(SYNC_COPY, cuMemcpyDtoH_v2_ptds, TO_HOST, PER_THREAD)                                        \
+    X(ASYNC_COPY, cuMemcpyAsync, EITHER_WAY, LEGACY)                                               \
+    X(ASYNC_COPY, cuMemcpyAsync_ptsz, EITHER_WAY, PER_THREAD)                                      \
+    X(ASYNC_COPY, cuMemcpyHtoDAsync_v2, TO_DEVICE, LEGACY)                                         \
+    X(ASYNC_COPY, cuMemcpyHtoDAsync_v2_ptsz, TO_DEVICE, PER_THREAD)                                \
+    X(ASYNC_COPY, cuMemcpyDtoHAsync_v2, TO_HOST, LEGACY)                                           \
+    X(ASYNC_COPY, cuMemcpyDtoHAsync_v2_ptsz, TO_HOST, PER_THREAD)                                  \
+    X(SYNC_SHAPED, cuMemcpy2D_v2, count_2d)                                                        \
+    X(SYNC_SHAPED, cuMemcpy2D_v2_ptds, count_2d)                                                   \
+    X(SYNC_SHAPED, cuMemcpy2DUnaligned_v2, count_2d)                                               \
+    X(SYNC_SHAPED, cuMemcpy2DUnaligned_v2_ptds, count_2d)                                          \
+    X(SYNC_SHAPED, cuMemcpy3D_v2, count_3d)                                                        \
+    X(SYNC_SHAPED, cuMemcpy3D_v2_ptds, count_3d)                                                   \
+    X(ASYNC_SHAPED, cuMemcpy2DAsync_v2, count_2d)                                                  \
+    X(ASYNC_SHAPED, cuMemcpy2DAsync_v2_ptsz, count_2d)                                             \
+    X(ASYNC_SHAPED, cuMemcpy3DAsync_v2, count_3d)                                                  \
+    X(ASYNC_SHAPED, cuMemcpy3DAsync_v2_ptsz, count_3d)                                             \
+    X(BATCH, cuMemcpyBatchAsync, (, size_t *failed, void *stream), (, failed, stream))             \
+    X(BATCH, cuMemcpyBatchAsync_ptsz, (, size_t *failed, void *stream), (, failed, stream))        \
+    X(BATCH, cuMemcpyBatchAsync_v2, (, void *stream), (, stream))                                  \
+    X(BATCH, cuMemcpyBatchAsync_v2_ptsz, (, void *stream), (, stream))                             \
+    X(ALLOCATION, cuMemAlloc_v2, (void *out, size_t nbytes), (out, nbytes), nbytes)                \
+    X(ALLOCATION, cuMemAllocPitch_v2,                                                              \
+      (void *out, size_t *pitch, size_t width, size_t height, unsigned item),                      \
+      (out, pitch, width, height, item), (width * height))                                         \
+    X(ALLOCATION, cuArrayCreate_v2, (void *out, void *shape), (out, shape), 0)                     \
+    X(ALLOCATION, cuArray3DCreate_v2, (void *out, void *shape), (out, shape), 0)                   \
+    X(ALLOCATION, cuMipmappedArrayCreate, (void *out, void *shape, unsigned levels),               \
+      (out, shape, levels), 0)                                                                     \
+    X(POOL_ALLOCATION, cuMemAllocAsync, (, void *stream), (, stream))                              \
+    X(POOL_ALLOCATION, cuMemAllocAsync_ptsz, (, void *stream), (, stream))                         \
+    X(POOL_ALLOCATION, cuMemAllocFromPoolAsync, (, void *pool, void *stream), (, pool, stream))    \
+    X(POOL_ALLOCATION, cuMemAllocFromPoolAsync_ptsz, (, void *pool, void *stream),                 \
+      (, pool, stream))                                                                            \
+    X(WRITTEN_OUT, cuMemCreate, )                                                                  \
+    X(WRITTEN_OUT, cuMemGetInfo_v2, )                                                              \
+    X(WRITTEN_OUT, cuMemHostRegister_v2, )                                                         \
+    X(WRITTEN_OUT, cuMemHostUnregister, )                                                          \
+    X(WRITTEN_OUT, cuGetProcAddress, )                                                             \
+    X(WRITTEN_OUT, cuGetProcAddress_v2, )
+
+#define INDEX(kind, name, ...) name##_index,
+enum { ENTRY_POINTS(INDEX) ENTRY_POINT_COUNT };
+
+static EntryPoint points[ENTRY_POINT_COUNT];
+static atomic_bool is_on;
+
+/* The driver's function has the type of its wrapper. */
+#define REAL(name) ((typeof(wrap_##name) *)points[name##_index].real)
+#define LIST(...) __VA_ARGS__
+
+/* Copies */
+
+#define COPY(call, ...)                                                                            \
+    Copy copy = {.to = to, .from = from, .nbytes = nbytes, __VA_ARGS__};                           \
+    if (!is_on || !is_noticed(nbytes) || !copy_begin(&copy)) return call;                          \
+    int result = copy_take(&copy) ? 0 : call;                                                      \
+    if (!result) copy_end(&copy);                                                                  \
+    return result;
+
+#define SYNC_COPY(name, way, null_stream)                                                          \
+    static int wrap_##name(uint64_t to, uint64_t from, size_t nbytes) {                            \
+        COPY(REAL(name)(to, from, nbytes), .direction = way, .stream = null_stream,                \
+             .is_synchronous = true)                                                               \
+    }
+
+#define ASYNC_COPY(name, way, null_stream)                                                         \
+    static int wrap_##name(uint64_t to, uint64_t from, size_t nbytes, void *stream) {              \
+        COPY(REAL(name)(to, from, nbytes, stream), .direction = way,                               \
+             .stream = stream ? stream : null_stream)                                              \
+    }
+
+#define SYNC_SHAPED(name, count)                                                                   \
+    static int wrap_##name(const void *shape) {                                                    \
+        int result = REAL(name)(shape);                                                            \
+        if (is_on && !result) count(shape);                                                        \
+        return result;                                                                             \
+    }
+
+#define ASYNC_SHAPED(name, count)                                                                  \
+    static int wrap_##name(const void *shape, void *stream) {                                      \
+        int result = REAL(name)(shape, stream);                                                    \
+        if (is_on && !result) count(shape);                                                        \
+        return result;                                                                             \
+    }
+
+#define BATCH(name, parameters, arguments)                                                         \
+    static int wrap_##name(uint64_t *to, uint64_t *from, size_t *sizes, size_t count,              \
+                           void *attributes, size_t *firsts,                                       \
+                           size_t attribute_count LIST parameters) {                               \
+        int result = REAL(name)(to, from, sizes, count, attributes, firsts,                        \
+                                attribute_count LIST arguments);                                   \
+        if (is_on && !result) count_batch(to, from, sizes, count);                                 \
+        return result;                                                                             \
+    }
+
+/* Allocations */
+
+static int current_device(void) {
+    int device;
+    return cuda.cuCtxGetDevice(&device) ? -1 : device;
+}
+
+/* Free idle entries, and return whether the allocation is worth trying again. */
+static bool make_room(int device, size_t nbytes) {
+    size_t available = 0, total;
+    if (!is_on || !idle_bytes(device)) return false;
+    if (device == current_device()) cuda.cuMemGetInfo_v2(&available, &total);
+    return idle_free(device, max(nbytes - min(nbytes, available), 64 * MiB)) > 0;
+}
+
+/* The driver's own allocations, as for a kernel's code or stacks, cannot be seen or tried again. So
+   when under a twentieth of the device is free, idle entries go until a tenth is. */
+static void keep_headroom(void) {
+    size_t available, total;
+    int device = is_on ? current_device() : -1;
+    if (idle_bytes(device) && !cuda.cuMemGetInfo_v2(&available, &total) && available < total / 20)
+        idle_free(device, total / 10 - available);
+}
+
+#define RETRY(call, device, nbytes)                                                                \
+    int result;                                                                                    \
+    do result = call;                                                                              \
+    while (result == OUT_OF_MEMORY && make_room(device, nbytes))
+
+#define ALLOCATION(name, parameters, arguments, nbytes)                                            \
+    static int wrap_##name parameters {                                                            \
+        RETRY(REAL(name) arguments, current_device(), nbytes);                                     \
+        if (!result) keep_headroom();                                                              \
+        return result;                                                                             \
+    }
+
+/* A pool serves most of these in a microsecond, far less than a look at free memory takes. */
+#define POOL_ALLOCATION(name, parameters, arguments)                                               \
+    static int wrap_##name(void *out, size_t nbytes LIST parameters) {                             \
+        RETRY(REAL(name)(out, nbytes LIST arguments), current_device(), nbytes);                   \
+        return result;                                                                             \
+    }
+
+#define WRITTEN_OUT(...)
+#define DEFINE(kind, ...) kind(__VA_ARGS__)
+ENTRY_POINTS(DEFINE)
+
+/* This is the start of CUmemAllocationProp. */
+typedef struct {
+    int type, handle_types, location_type, location;
+} Placement;
+
+static int wrap_cuMemCreate(void *out, size_t nbytes, const Placement *place, uint64_t flags) {
+    enum { ON_DEVICE = 1 };
+    RETRY(REAL(cuMemCreate)(out, nbytes, place, flags),
+          place->location_type == ON_DEVICE ? place->location : -1, nbytes);
+    if (!result) keep_headroom();
+    return result;
+}
+
+static int wrap_cuMemGetInfo_v2(size_t *available, size_t *total) {
+    int result = REAL(cuMemGetInfo_v2)(available, total);
+    if (is_on && !result && available) *available += idle_bytes(current_device());
+    return result;
+}
+
+/* Registrations are noted even while the wrappers are off, so that the list stays whole. */
+
+static int wrap_cuMemHostRegister_v2(void *memory, size_t nbytes, unsigned flags) {
+    int result = REAL(cuMemHostRegister_v2)(memory, nbytes, flags);
+    if (!result) registration_add((uintptr_t)memory, nbytes);
+    return result;
+}
+
+static int wrap_cuMemHostUnregister(void *memory) {
+    int result = REAL(cuMemHostUnregister)(memory);
+    if (!result) registration_remove((uintptr_t)memory);
+    return result;
+}
+
+/* Look-ups. An answer is replaced only if it is the very function that a wrapper was written for,
+   so no signature is ever guessed from a name and a version. */
+
+static int with_wrapper(int result, void **function) {
+    for (size_t i = 0; !result && function && *function && i < ENTRY_POINT_COUNT; i++)
+        if (*function == points[i].real) *function = points[i].wrapper;
+    return result;
+}
+
+static int wrap_cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+    return with_wrapper(REAL(cuGetProcAddress)(name, function, version, flags), function);
+}
+
+static int wrap_cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags,
+                                    void *status) {
+    return with_wrapper(REAL(cuGetProcAddress_v2)(name, function, version, flags, status),
+                        function);
+}
+
+#define ROW(kind, name, ...) {#name, wrap_##name, NULL},
+static EntryPoint points[ENTRY_POINT_COUNT] = {ENTRY_POINTS(ROW)};
+
+static const char *failure;
+
+static void bind_wrappers(void) {
+    void *context;
+    if ((failure = cuda_load()) || (failure = rebind(cuda.library, points, ENTRY_POINT_COUNT)))
+        return;
+    if (cuda.cuCtxGetCurrent(&context) == NOT_INITIALIZED) registrations_are_all_seen();
+}
+
+const char *interposer_start(size_t core_limit) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, bind_wrappers);
+    copy_settings.core_limit = core_limit;
+    is_on = !failure;
+    return failure;
+}
+
+void interposer_stop(void) { is_on = false; }
+
+void *interposer_original(const char *name) {
+    for (size_t i = 0; i < ENTRY_POINT_COUNT; i++)
+        if (!strcmp(points[i].name, name)) return points[i].real;
+    return NULL;
+}

@@ -1,0 +1,15 @@
+/* Wrappers around the CUDA driver's entry points, which every CUDA library ends in. Large pageable
+   copies go to the engine, and idle entries give way to allocations. Nothing here knows Python. */
+#pragma once
+
+#include <stddef.h>
+
+/* Bind the wrappers if that has not been tried yet, and turn them on. Return NULL, or why the
+   process is left alone. `core_limit` bounds the engine's threads, as a cgroup's quota does. */
+const char *interposer_start(size_t core_limit);
+
+/* From now on, every wrapper only calls the driver. */
+void interposer_stop(void);
+
+/* The driver's own function behind a wrapper, or NULL if no wrapper has that name. */
+void *interposer_original(const char *name);

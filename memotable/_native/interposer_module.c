@@ -1,0 +1,63 @@
+/* The interposer's switches and counts, for Python. */
+#include "module.h"
+
+#include "copies.h"
+#include "interposer.h"
+#include "registrations.h"
+
+static PyObject *start(PyObject *Py_UNUSED(module), PyObject *argument) {
+    size_t core_limit = PyLong_AsSize_t(argument);
+    if (PyErr_Occurred()) return NULL;
+    const char *failure = interposer_start(core_limit);
+    return failure ? PyUnicode_DecodeFSDefault(failure) : Py_NewRef(Py_None);
+}
+
+static PyObject *stop(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    interposer_stop();
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *original(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *name;
+    if (!PyArg_ParseTuple(arguments, "s", &name)) return NULL;
+    return PyLong_FromVoidPtr(interposer_original(name));
+}
+
+static PyObject *count_small_copies(PyObject *Py_UNUSED(module), PyObject *flag) {
+    copy_settings.counts_small_copies = flag == Py_True;
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *counts_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyLong_FromVoidPtr(copy_settings.counts);
+}
+
+static PyObject *count_at(PyObject *Py_UNUSED(module), PyObject *address) {
+    Counts *counts = PyLong_AsVoidPtr(address);
+    if (!counts) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "a null address");
+    copy_settings.counts = counts;
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *find_pinned(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *runs;
+    Py_ssize_t nbytes;
+    if (!PyArg_ParseTuple(arguments, "y#", &runs, &nbytes)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    uintptr_t found = cuda_load() ? 0 : find_registered((const void *)runs, (size_t)nbytes / 16);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromSize_t(found);
+}
+
+static PyMethodDef methods[] = {
+    {"start_interposer", start, METH_O, NULL},
+    {"stop_interposer", stop, METH_NOARGS, NULL},
+    {"original", original, METH_VARARGS, NULL},
+    {"count_small_copies", count_small_copies, METH_O, NULL},
+    {"counts_address", counts_address, METH_NOARGS, NULL},
+    {"count_at", count_at, METH_O, NULL},
+    {"find_pinned", find_pinned, METH_VARARGS, NULL},
+    {0},
+};
+
+int add_interposer(PyObject *module) { return PyModule_AddFunctions(module, methods); }

@@ -1,0 +1,20 @@
+/* The rings of each CUDA context, which the interposer and the explicit calls share. They are made
+   as copies need them, and stay pinned until their context dies. */
+#pragma once
+
+#include "ring.h"
+#include "util.h"
+
+/* Pinning takes time, so a program that makes only small copies gets only small rings. */
+enum { SMALL_RINGS = 4, RING_COUNT = 7, SMALL_RING_SIZE = 8 * MiB, LARGE_RING_SIZE = 32 * MiB };
+
+/* The ring that a copy of this size should try at its nth attempt. */
+static inline size_t ring_index(size_t nbytes, size_t attempt) {
+    return (attempt + (nbytes > SMALL_RING_SIZE ? SMALL_RINGS : 0)) % RING_COUNT;
+}
+
+/* A ring of the current context, or NULL if it cannot be had now. Call this in relaxed mode. */
+Ring *pooled_ring(size_t index);
+
+/* The size of all living contexts' rings. */
+size_t pooled_ring_bytes(void);

@@ -1,0 +1,24 @@
+"""Looking for pinned memory without the C extension, where asking about each page is too slow."""
+
+import numpy as np
+
+from memotable.host import Array
+from memotable.host.memory import PAGE
+from memotable.host.ranges import total
+from memotable.sizes import KiB
+
+_MOST_RUNS, _MOST_POINTS, _FINEST_STEP = 64, 1024, 64 * KiB
+
+
+def probe_points(runs: Array) -> set[int]:
+    """A bounded sample of addresses in the longest runs.
+
+    A pin may begin and end in the middle of a page, so both ends of the outer pages are tried.
+    """
+    if len(runs) > _MOST_RUNS:
+        runs = runs[np.argpartition(runs[:, 0] - runs[:, 1], _MOST_RUNS)[:_MOST_RUNS]]
+    longest, points = runs.tolist(), set[int]()
+    step = max(_FINEST_STEP, total(longest) // _MOST_POINTS)
+    for low, high in longest:
+        points.update((low, high - PAGE, high - 1), range(low + PAGE - 1, high, step))
+    return points
