@@ -9,7 +9,7 @@
     ''', FAKE_CUDA_MEMORY=64 * MiB)
 
 It runs no kernels, and so no library that uses the CUDA runtime: that needs the real driver's
-private tables. cuda-bindings and Numba's copies work.
+private tables. cuda-bindings and Numba's copies work. For explicit calls, see fake_arrays.py.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ static _Thread_local int thread_mode;
 
 int check_unsafe_call(void) {
     int result = CU_SUCCESS;
-    EACH(stream, streams) {
+    EACH (stream, streams) {
         if (!stream->capture || thread_mode == RELAXED || stream->capture_mode == RELAXED) continue;
         bool are_global = thread_mode == GLOBAL && stream->capture_mode == GLOBAL;
         if (!are_global && stream->capturing_thread != this_thread()) continue;
@@ -20,7 +20,7 @@ int check_unsafe_call(void) {
 /* The legacy stream waits for every blocking one, so it cannot be used while one is captured. */
 static Stream *capture_in_the_way(const Stream *used) {
     if (used->kind != IS_LEGACY) return NULL;
-    EACH(stream, streams) {
+    EACH (stream, streams) {
         if (stream->capture && stream->kind == BLOCKING && stream->context_id == used->context_id)
             return stream;
     }

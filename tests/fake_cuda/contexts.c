@@ -17,7 +17,8 @@ static _Thread_local size_t depth;
 Context *current(void) { return depth ? stack[depth - 1] : NULL; }
 
 bool is_alive(uint64_t context_id) {
-    EACH(context, contexts) if (context->id == context_id) return true;
+    EACH (context, contexts)
+        if (context->id == context_id) return true;
     return false;
 }
 
@@ -68,7 +69,7 @@ API(cuDeviceGetAttribute, STARTED, (int *value, int attribute, int device),
     return *value = attributes[attribute], check_device(device);
 }
 
-API(cuDevicePrimaryCtxRetain, STARTED, (Context * *out, int device), (out, device)) {
+API(cuDevicePrimaryCtxRetain, STARTED, (Context **out, int device), (out, device)) {
     TRY(check_device(device));
     if (!primaries[device]) primaries[device] = ADD(contexts, .device = device);
     if (!primaries[device]->id) primaries[device]->id = new_id();
@@ -93,41 +94,41 @@ API(cuDevicePrimaryCtxGetState, STARTED, (int device, unsigned *flags, int *is_a
     return *is_active = primaries[device] && primaries[device]->id, 0;
 }
 
-API(cuCtxPushCurrent_v2, STARTED, (Context * context), (context)) {
+API(cuCtxPushCurrent_v2, STARTED, (Context *context), (context)) {
     if (!context || context != primaries[context->device]) TRY(check_context(context));
     if (depth == STACK_SIZE) return misuse(CU_INVALID_VALUE, "contexts are pushed and not popped");
     return stack[depth++] = context, 0;
 }
 
-API(cuCtxPopCurrent_v2, STARTED, (Context * *out), (out)) {
+API(cuCtxPopCurrent_v2, STARTED, (Context **out), (out)) {
     if (out) *out = current();
     return depth ? (depth--, CU_SUCCESS) : CU_INVALID_CONTEXT;
 }
 
-API(cuCtxSetCurrent, STARTED, (Context * context), (context)) {
+API(cuCtxSetCurrent, STARTED, (Context *context), (context)) {
     if (depth) depth--;
     return context ? cuCtxPushCurrent_v2_body(context) : CU_SUCCESS;
 }
 
-API(cuCtxGetCurrent, STARTED, (Context * *out), (out)) { return *out = current(), 0; }
+API(cuCtxGetCurrent, STARTED, (Context **out), (out)) { return *out = current(), 0; }
 
-API(cuCtxCreate_v2, STARTED, (Context * *out, unsigned flags, int device), (out, flags, device)) {
+API(cuCtxCreate_v2, STARTED, (Context **out, unsigned flags, int device), (out, flags, device)) {
     TRY(check_device(device));
     return cuCtxPushCurrent_v2_body(*out = ADD(contexts, .id = new_id(), .device = device));
 }
 
-API(cuCtxCreate_v4, STARTED, (Context * *out, void *options, unsigned flags, int device),
+API(cuCtxCreate_v4, STARTED, (Context **out, void *options, unsigned flags, int device),
     (out, options, flags, device)) {
     return cuCtxCreate_v2_body(out, flags, device);
 }
 
-API(cuCtxDestroy_v2, STARTED, (Context * context), (context)) {
+API(cuCtxDestroy_v2, STARTED, (Context *context), (context)) {
     TRY(check_context(context));
     if (context == current()) depth--;
     return destroy(context);
 }
 
-API(cuCtxGetId, STARTED, (Context * context, uint64_t *id), (context, id)) {
+API(cuCtxGetId, STARTED, (Context *context, uint64_t *id), (context, id)) {
     TRY(check_context(context = context ?: current()));
     return *id = context->id, 0;
 }
@@ -139,9 +140,9 @@ API(cuCtxGetDevice_v2, STARTED, (int *device, Context *context), (device, contex
     return *device = context->device, 0;
 }
 
-API(cuCtxSynchronize_v2, STARTED, (Context * context), (context)) {
+API(cuCtxSynchronize_v2, STARTED, (Context *context), (context)) {
     TRY(check_context(context = context ?: current()));
-    EACH(stream, streams) {
+    EACH (stream, streams) {
         if (stream->context_id == context->id && stream->capture) return check_not_captured(stream);
     }
     wait_for_context(context->id);

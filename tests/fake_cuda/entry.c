@@ -124,7 +124,7 @@ API(cuGetProcAddress_v2, NOTHING,
     if (!name || !function) return CU_INVALID_VALUE;
     int best = -1;
     *function = starts_with(name, "cu") ? unsupported : NULL;
-    EACH(entry, entries) {
+    EACH (entry, entries) {
         if (strcspn(entry->name, "_") != strlen(name) || !starts_with(entry->name, name)) continue;
         bool is_per_thread = strstr(entry->name, "_pt");
         int since = first_version(entry->name), rank = 2 * since + is_per_thread;
@@ -144,7 +144,7 @@ API(cuGetProcAddress, NOTHING, (const char *name, void **function, int version, 
 
 size_t fake_calls(const char *prefix) {
     size_t calls = 0;
-    EACH(entry, entries) calls += starts_with(entry->name, prefix) ? entry->calls : 0;
+    EACH (entry, entries) calls += starts_with(entry->name, prefix) ? entry->calls : 0;
     return calls;
 }
 

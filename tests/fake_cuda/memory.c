@@ -13,13 +13,14 @@ size_t device_size;
 bool is_device_address(uint64_t address) { return address >= FIRST_DEVICE_ADDRESS; }
 
 Block *block_at(uint64_t address) {
-    EACH(block, blocks) if (address - block->start < block->nbytes) return block;
+    EACH (block, blocks)
+        if (address - block->start < block->nbytes) return block;
     return NULL;
 }
 
 size_t free_memory(int device) {
     size_t used = reserved_by_pools(device);
-    EACH(block, blocks) {
+    EACH (block, blocks) {
         if (block->kind == DEVICE && !block->pool && block->device == device)
             used += round_up(block->nbytes, ALIGNMENT);
     }
@@ -146,7 +147,7 @@ API(cuMemHostRegister_v2, CONTEXT, (char *bytes, size_t nbytes, unsigned flags),
     (bytes, nbytes, flags)) {
     uint64_t start = (uintptr_t)bytes;
     TRY(bytes && nbytes && !is_device_address(start) ? check_unsafe_call() : CU_INVALID_VALUE);
-    EACH(block, blocks) {
+    EACH (block, blocks) {
         if (block->start < start + nbytes && start < block->start + block->nbytes)
             return block->kind == REGISTERED ? CU_HOST_MEMORY_ALREADY_REGISTERED : CU_INVALID_VALUE;
     }

@@ -15,13 +15,13 @@ static Pool *pools, *defaults[MAX_DEVICES];
 
 size_t reserved_by_pools(int device) {
     size_t nbytes = 0;
-    EACH(pool, pools) nbytes += pool->device == device ? pool->reserved : 0;
+    EACH (pool, pools) nbytes += pool->device == device ? pool->reserved : 0;
     return nbytes;
 }
 
 static size_t bytes_in(const Pool *pool, bool with_freed) {
     size_t nbytes = 0;
-    EACH(block, blocks) {
+    EACH (block, blocks) {
         if (block->pool == pool && (with_freed || !block->free_id)) nbytes += block->nbytes;
     }
     return nbytes;
@@ -38,32 +38,32 @@ void after_synchronization(void) {
         next = block->next;
         if (block->free_id && has_run(block->free_id)) remove_block(block);
     }
-    EACH(pool, pools) trim(pool, pool->threshold);
+    EACH (pool, pools) trim(pool, pool->threshold);
 }
 
 /* The fourth word of the properties is the device. */
-API(cuMemPoolCreate, STARTED, (Pool * *out, const int *properties), (out, properties)) {
+API(cuMemPoolCreate, STARTED, (Pool **out, const int *properties), (out, properties)) {
     if (properties[3] < 0 || properties[3] >= device_count) return CU_INVALID_VALUE;
     return *out = ADD(pools, .device = properties[3]), 0;
 }
 
-API(cuDeviceGetDefaultMemPool, STARTED, (Pool * *out, int device), (out, device)) {
+API(cuDeviceGetDefaultMemPool, STARTED, (Pool **out, int device), (out, device)) {
     if (device < 0 || device >= device_count) return CU_INVALID_DEVICE;
     if (!defaults[device]) defaults[device] = ADD(pools, .device = device);
     return *out = defaults[device], 0;
 }
 
-API(cuDeviceGetMemPool, STARTED, (Pool * *out, int device), (out, device)) {
+API(cuDeviceGetMemPool, STARTED, (Pool **out, int device), (out, device)) {
     return cuDeviceGetDefaultMemPool_body(out, device);
 }
 
-API(cuMemPoolSetAttribute, STARTED, (Pool * pool, int attribute, const uint64_t *value),
+API(cuMemPoolSetAttribute, STARTED, (Pool *pool, int attribute, const uint64_t *value),
     (pool, attribute, value)) {
     if (!pool || attribute != RELEASE_THRESHOLD) return CU_INVALID_VALUE;
     return pool->threshold = *value, 0;
 }
 
-API(cuMemPoolGetAttribute, STARTED, (Pool * pool, int attribute, uint64_t *value),
+API(cuMemPoolGetAttribute, STARTED, (Pool *pool, int attribute, uint64_t *value),
     (pool, attribute, value)) {
     if (pool && attribute == RELEASE_THRESHOLD) return *value = pool->threshold, 0;
     if (pool && attribute == RESERVED) return *value = pool->reserved, 0;
@@ -71,7 +71,7 @@ API(cuMemPoolGetAttribute, STARTED, (Pool * pool, int attribute, uint64_t *value
     return CU_INVALID_VALUE;
 }
 
-API(cuMemPoolTrimTo, STARTED, (Pool * pool, size_t keep), (pool, keep)) {
+API(cuMemPoolTrimTo, STARTED, (Pool *pool, size_t keep), (pool, keep)) {
     TRY(pool ? check_unsafe_call() : CU_INVALID_VALUE);
     return trim(pool, keep), 0;
 }
@@ -82,7 +82,7 @@ STREAM_API(cuMemAllocFromPoolAsync, _ptsz, handle,
     if (!nbytes) return *out = 0, 0;
     if (nbytes > device_size) return CU_OUT_OF_MEMORY;
     size_t needed = nbytes;
-    EACH(block, blocks) {
+    EACH (block, blocks) {
         bool is_reusable = block->free_id && (block->freed_on == stream || has_run(block->free_id));
         if (block->pool == pool && !is_reusable) needed += block->nbytes;
     }

@@ -75,7 +75,7 @@ static void wait_for(Work goal) {
     while (!run_all_before(&goal)) {
         if (!pthread_cond_timedwait(&released, &lock, &deadline)) continue;
         misuse(0, "something waited for a held stream");
-        EACH(work, queue) work->is_held = false;
+        EACH (work, queue) work->is_held = false;
     }
     waiters--;
 }
@@ -85,7 +85,8 @@ void wait_for_work(uint64_t id) { wait_for((Work){.after = id}); }
 void wait_for_stream(Stream *stream) { wait_for((Work){.stream = stream}); }
 
 void wait_for_context(uint64_t context_id) {
-    EACH(stream, streams) if (stream->context_id == context_id) wait_for_stream(stream);
+    EACH (stream, streams)
+        if (stream->context_id == context_id) wait_for_stream(stream);
 }
 
 static Stream *lock_stream(void *handle) {
@@ -102,7 +103,8 @@ void fake_hold(void *handle) {
 
 void fake_release(void *handle) {
     Stream *stream = lock_stream(handle);
-    EACH(work, queue) if (work->stream == stream) work->is_held = false;
+    EACH (work, queue)
+        if (work->stream == stream) work->is_held = false;
     pthread_cond_broadcast(&released);
     pthread_mutex_unlock(&lock);
 }

@@ -23,7 +23,7 @@ static Stream *add_stream(unsigned kind, uint64_t thread) {
 
 int find_stream(void *handle, Stream **found) {
     bool is_default = handle == LEGACY || handle == PER_THREAD;
-    EACH(stream, streams) {
+    EACH (stream, streams) {
         bool is_named =
             handle == LEGACY ? stream->kind == IS_LEGACY : stream->thread == this_thread();
         if (is_default ? !is_named || stream->context_id != current()->id : stream != handle)
@@ -36,16 +36,16 @@ int find_stream(void *handle, Stream **found) {
     return CU_SUCCESS;
 }
 
-API(cuStreamCreate, CONTEXT, (Stream * *out, unsigned flags), (out, flags)) {
+API(cuStreamCreate, CONTEXT, (Stream **out, unsigned flags), (out, flags)) {
     return *out = add_stream(flags & 1 ? NON_BLOCKING : BLOCKING, 0), 0;
 }
 
-API(cuStreamCreateWithPriority, CONTEXT, (Stream * *out, unsigned flags, int priority),
+API(cuStreamCreateWithPriority, CONTEXT, (Stream **out, unsigned flags, int priority),
     (out, flags, priority)) {
     return cuStreamCreate_body(out, flags);
 }
 
-API(cuStreamDestroy_v2, STARTED, (Stream * stream), (stream)) {
+API(cuStreamDestroy_v2, STARTED, (Stream *stream), (stream)) {
     if ((uintptr_t)stream <= (uintptr_t)PER_THREAD) return CU_INVALID_HANDLE;
     TRY(find_stream(stream, &stream));
     return stream->is_destroyed = true, 0;
@@ -100,16 +100,16 @@ static int check_waitable(const Event *event) {
     return check_not_captured(event->captured_on) ? CU_CAPTURED_EVENT : CU_INVALID_VALUE;
 }
 
-API(cuEventCreate, CONTEXT, (Event * *out, unsigned flags), (out, flags)) {
+API(cuEventCreate, CONTEXT, (Event **out, unsigned flags), (out, flags)) {
     return *out = ADD(events, .context_id = current()->id), 0;
 }
 
-API(cuEventDestroy_v2, STARTED, (Event * event), (event)) {
+API(cuEventDestroy_v2, STARTED, (Event *event), (event)) {
     TRY(check_event(event));
     return event->is_destroyed = true, 0;
 }
 
-STREAM_API(cuEventRecord, _ptsz, handle, (Event * event, void *handle), (event, handle)) {
+STREAM_API(cuEventRecord, _ptsz, handle, (Event *event, void *handle), (event, handle)) {
     TRY(check_event(event) ?: check_use(stream));
     if (event->context_id != stream->context_id) return CU_INVALID_HANDLE;
     event->captured_on = stream->capture ? stream : NULL;
@@ -117,11 +117,11 @@ STREAM_API(cuEventRecord, _ptsz, handle, (Event * event, void *handle), (event, 
     return CU_SUCCESS;
 }
 
-API(cuEventQuery, STARTED, (Event * event), (event)) {
+API(cuEventQuery, STARTED, (Event *event), (event)) {
     return check_waitable(event) ?: query_work(event->work_id);
 }
 
-API(cuEventSynchronize, STARTED, (Event * event), (event)) {
+API(cuEventSynchronize, STARTED, (Event *event), (event)) {
     TRY(check_waitable(event));
     wait_for_work(event->work_id);
     after_synchronization();
