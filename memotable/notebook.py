@@ -47,7 +47,7 @@ def _profile(shell: Any, line: str, cell: str) -> None:
         raise UsageError(f"%%memotable takes no arguments: put {line.strip()!r} on the next line")
     parts = _compile(shell, cell)
     earlier, start = report_without_fail(), time.perf_counter()
-    set_profiling = partial(setattr, traffic, "profiling")
+    set_profiling = traffic.set_profiling
     try:
         with Guard(partial(set_profiling, True), partial(set_profiling, traffic.profiling)):
             for code in parts:

@@ -3,13 +3,15 @@
 It is kept without a table, since a program that has no large copy never makes one.
 """
 
+import ctypes
 import enum
 import os
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
+from memotable._native import loader
 from memotable.fork import after_fork
 from memotable.sizes import MiB
 
@@ -17,6 +19,7 @@ Direction: TypeAlias = Literal["upload", "download"]
 _Heading: TypeAlias = tuple[str | None, str | None, str, Direction]  # A row's first four fields.
 _Origin: TypeAlias = Literal["hooked", "installed", "program"]
 
+WHOLE_PROCESS = "the whole process"  # This is a key of `Traffic.left_alone`.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not safe on threads.
 _MOST_LINES = 4096
 _HOOKED = "memotable", "cupy", "torch", "jax", "numba", "numba_cuda"
@@ -38,6 +41,16 @@ class Reason(enum.Enum):
         "If these are shuffled batches, such as x[indices], upload x once and index it on the "
         "device.",
     )
+    REFILLED = (
+        "a small buffer that is refilled, which one thread copies fastest",
+        "If these are shuffled batches, such as x[indices], upload x once and index it on the "
+        "device.",
+    )
+    TEMPORARY = (
+        "converted or gathered on the host first",
+        "Upload the array as it is, and convert it on the device.",
+    )
+    UNNAMED = "made by code that names no array, so it cannot hit", None
     CHANGED = "changed between uploads", "Make the change on the device."
     NO_ROOM = "no room on the device", "Raise the limit, or free some device memory."
     HASHING = (
@@ -52,17 +65,24 @@ class Reason(enum.Enum):
         "its arrays die or change before caching pays",
         "Upload each array once, and keep it on the device.",
     )
-    GRADUAL = (
-        "many small arrays, which get entries only as fast as the earlier ones pay",
-        "Keep them in one array, and upload slices of it.",
-    )
-    TRIAL = "a few copies are timed without their entry, to see that it pays", None
-    NO_GAIN = "the library's own copy was as quick", "Keep the data on the device."
     NEW_SHAPE = "JAX would compile a program for each new shape", "Pad the arrays to a few shapes."
     OVERLAPPED = "the device was busy, and the library's own copy overlaps its work", None
-    PINNED = "pinned memory, which the library copies at full speed", None
+    PINNED = "pinned or managed memory, which the driver copies at full speed", None
+    CAPTURED = "captured into a CUDA graph", None
+    NOT_LINEAR = "a 2D, 3D or batched copy, which is left to the driver", None
     UNMATCHED = "a kind of call whose result memotable cannot match", None
     UNAVAILABLE = "memotable could not make the copy", "Run `memotable doctor`."
+
+
+# These are in the order of `Direction` and `Outcome` in _native/copies.h.
+DIRECTIONS: tuple[Direction, Direction] = "upload", "download"
+OUTCOMES = (
+    *(None, None, Reason.SMALL, Reason.REFILLED),
+    *(Reason.PINNED, Reason.CAPTURED, Reason.NOT_LINEAR, Reason.UNAVAILABLE),
+)
+# The interposer counts here the copies that are made under no wrapper, by direction and outcome.
+# Each cell has calls, bytes and nanoseconds.
+DriverCounts: Any = ctypes.c_uint64 * 3 * len(OUTCOMES) * len(DIRECTIONS)
 
 
 class Row(TypedDict):
@@ -100,22 +120,32 @@ class Line:
         if reason is not None:
             self.reasons[reason] = self.reasons.get(reason, 0) + nbytes - spared
 
-    def retract(self, nbytes: int) -> None:
-        """An array that was taken for new has turned out to be uploaded again."""
-        reasons = self.reasons
-        reasons[Reason.NEW] = max(reasons.get(Reason.NEW, 0) - nbytes, 0)
-        reasons[Reason.FIRST] = reasons.get(Reason.FIRST, 0) + nbytes
-
 
 class Traffic:
     def __init__(self) -> None:
         self.profiling = False  # While this is set, small copies are recorded too.
+        self._kept: list[object] = []  # Another thread may still be counting in any of these.
         # What the hook has left alone altogether, and why, by the library's name.
         self.left_alone: dict[str, str] = {}
         # Each key has the ids of code objects, which its value keeps alive.
         self._lines: dict[tuple[object, ...], tuple[_Heading, Line, list[CodeType]]] = {}
         # This takes a heading. A worker's lines also write to shared memory.
         self.new_line: Callable[[str | None, str | None, str, Direction], Line] = lambda *_: Line()
+
+    def set_profiling(self, on: bool) -> None:
+        self.profiling = on
+        if (native := loader.extension()) is not None:
+            native.count_small_copies(on)
+
+    def driver_counts(self) -> Any:
+        native = loader.extension()
+        return DriverCounts.from_address(native.counts_address()) if native else DriverCounts()
+
+    def count_in(self, counts: Any) -> None:
+        """Have the interposer use these `DriverCounts` from now on."""
+        if (native := loader.extension()) is not None:
+            self._kept.append(counts)
+            native.count_at(ctypes.addressof(counts))
 
     def line(self, library: str, direction: Direction) -> Line:
         """The totals for the line that this thread is running."""
@@ -137,10 +167,34 @@ class Traffic:
         for heading, line, _ in self._lines.copy().values():
             if line.calls:
                 lines.setdefault(heading, []).append(line)
-        return sorted((make_row(*key, each) for key, each in lines.items()), key=_slowest_first)
+        rows = [make_row(*key, each) for key, each in lines.items()]
+        return sorted([*rows, *driver_rows(self.driver_counts())], key=_slowest_first)
 
     def clear(self) -> None:
         self._lines.clear()
+        self.count_in(DriverCounts())
+
+
+def driver_rows(counts: Any) -> list[Row]:
+    """The large pageable copies in some `DriverCounts`.
+
+    Pinned ones are left out, since CuPy and JAX make them for calls that have rows of their own.
+    """
+    rows = []
+    for direction, cells in zip(DIRECTIONS, counts, strict=True):
+        line = Line()
+        for reason, (calls, nbytes, nanoseconds) in zip(OUTCOMES, cells, strict=True):
+            if calls and reason not in (Reason.SMALL, Reason.PINNED):
+                why = reason or (Reason.UNNAMED if direction == "upload" else None)
+                line.add(nbytes, nanoseconds / 1e9, 0, why)
+                line.calls += calls - 1
+        rows += [make_row(None, None, "other", direction, [line])] if line.calls else []
+    return rows
+
+
+def pinned_bytes(counts: Any) -> int:
+    """The size of the large copies in some `DriverCounts` whose host memory was not pageable."""
+    return sum(cells[OUTCOMES.index(Reason.PINNED)][1] for cells in counts)
 
 
 def _slowest_first(row: Row) -> float:
@@ -154,7 +208,9 @@ def make_row(
     commonest = max(reasons, key=reasons.__getitem__)
     calls = sum(line.calls for line in lines)
     nbytes, seconds = sum(line.nbytes for line in lines), sum(line.seconds for line in lines)
-    shown = Reason.FIRST if commonest is Reason.NEW and calls == 1 else commonest
+    # An array's first upload looks new. If as much was cached afterwards, it was not.
+    is_first = calls == 1 or 2 * reasons[Reason.FIRST] >= reasons[Reason.NEW]
+    shown = Reason.FIRST if commonest is Reason.NEW and is_first else commonest
     reason, remedy = shown.value if reasons[commonest] else (None, None)
     if reason and seconds > max(calls, nbytes / MiB) * _HELD_UP:
         remedy = _LOOK_ELSEWHERE

@@ -10,9 +10,7 @@ from memotable._native import loader
 from memotable.backends import get_backend
 from memotable.detect.registry import registry
 from memotable.device.release import reaper
-from memotable.hook import copies, costs
-from memotable.host.ranges import total
-from memotable.staging.stager import Stager
+from memotable.hook import rules
 from memotable.testing import EmulatedBackend
 from memotable.traffic import traffic
 
@@ -89,44 +87,14 @@ def no_watch(monkeypatch):
 
 
 @pytest.fixture
-def slow_link(monkeypatch):
+def hashing_pays(monkeypatch):
     """The hook then finds even 1 MiB worth hashing, and so caches alike with any detector."""
-    monkeypatch.setattr(costs, "_LINK", 1e9)
-
-
-class Clock:
-    """The hook's time. It passes only as bytes cross the bus, or as a test says."""
-
-    def __init__(self):
-        self.now = 0.0
-
-    def __call__(self):
-        return self.now
+    monkeypatch.setattr(rules, "hashing_pays", lambda nbytes: True)
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    """With it, the hook's decisions depend on no real timing, and the engine makes every copy."""
-    clock = Clock()
-
-    def timed(copy, size):
-        def call(stager, context, *args):
-            clock.now += size(*args) / 5e9
-            return copy(stager, context, *args)
-
-        return call
-
-    # The stager is timed, and not the driver, since on a GPU the engine calls that directly.
-    for name, size in {
-        "send": lambda plan, *_: total([*plan.spans, *plan.digested]),
-        "send_bytes": lambda start, nbytes, *_: nbytes,
-        "fetch": lambda image, *_: image.nbytes,
-        "digest_device": lambda pieces, *_: total(pieces),
-    }.items():
-        monkeypatch.setattr(Stager, name, timed(getattr(Stager, name), size))
-    monkeypatch.setattr(copies, "clock", clock)
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: True)
+def fresh_traffic(monkeypatch):
     monkeypatch.setattr(traffic, "left_alone", {})
     traffic.clear()
-    yield clock
+    yield
     traffic.clear()

@@ -8,13 +8,13 @@ import os
 import jax
 import numpy as np
 
-from memotable.hook import costs, jax_arrays, policy
 from memotable.hook import jax as adapter
+from memotable.hook import jax_arrays, rules
 
 os.environ["MEMOTABLE_BACKEND"] = "emulated"
-jax_arrays.is_cuda = costs.hashing_pays = lambda _: True
-policy.Account.earn = lambda *_: True  # By the clock, an emulated hit does not pay.
-adapter.SMALLEST = adapter.SURE_WIN = 1 << 20
+jax_arrays.is_cuda = rules.hashing_pays = lambda _: True
+rules.engine_helps = lambda: True
+adapter.SMALLEST = adapter.SMALLEST_UNCACHED = 1 << 20
 adapter.is_ready_within = lambda array, _: array.block_until_ready() is array
 
 

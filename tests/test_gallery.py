@@ -140,11 +140,11 @@ def test_every_program_is_listed_and_none_knows_of_memotable():
 
 def test_a_slice_reports_the_tests_that_differ(importable, capsys):
     tests = """
-        from memotable.hook import costs
+        from memotable.hook import rules
 
         def test_always(): pass
         def test_never(): assert False
-        def test_thresholds(): assert costs.SMALLEST > 8
+        def test_thresholds(): assert rules.SMALLEST > 64
     """
     (package := importable / "toy_library").mkdir()
     (package / "__init__.py").touch()

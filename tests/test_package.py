@@ -38,7 +38,7 @@ LAYERS = [
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 # These patch other libraries' internals, and check at run time that the names are there.
-PATCHERS = {"cupy.py", "jax.py", "numba.py", "torch.py", "torch_copies.py", "torch_functions.py"}
+PATCHERS = {"cupy.py", "jax.py", "numba.py", "torch.py", "torch_functions.py"}
 EXPORTS = """
     MemoTable Stats Reclaimed Report DeviceBuffer Transfer
     MemoTableError OutOfMemoryError UnsupportedArrayError FreedError ForeignPointerError

@@ -15,11 +15,12 @@ import pytest
 import benchmarks.gallery.programs  # noqa: F401  # It makes numba-cuda work with NumPy 2.5.
 import memotable
 from memotable import hook
-from memotable.hook import copies, costs, jax_arrays
+from memotable._native import loader
+from memotable.hook import copies, jax_arrays, naming, rules
 from memotable.hook import jax as jax_adapter
-from memotable.traffic import traffic
+from memotable.traffic import DIRECTIONS, OUTCOMES, traffic
 
-THRESHOLD = 8  # In bytes. The admission filter samples words of this size.
+THRESHOLD = 64  # In bytes. The interposer samples this many.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,11 +31,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(recorder := Recorder(config.getoption("outcomes")))
     if config.getoption("hook"):
-        costs.SMALLEST = costs.SURE_WIN = jax_adapter.SMALLEST = jax_adapter.SURE_WIN = THRESHOLD
+        rules.SMALLEST = jax_adapter.SMALLEST = jax_adapter.SMALLEST_UNCACHED = THRESHOLD
+        loader.engine().set_smallest_copy(THRESHOLD)
         # JAX would keep copies this small: they pay for no compiling, and are worth no wait.
-        jax_arrays.FIRST_BUDGET, costs.STOCK_RATE = math.inf, THRESHOLD
+        jax_arrays.FIRST_BUDGET, jax_adapter.STOCK_BYTES_PER_S = math.inf, THRESHOLD
         copies.Upload.send = recorder.counting("uploads", copies.Upload.send)
-        copies.Download.fetch = recorder.counting("downloads", copies.Download.fetch)
+        copies.fetch = recorder.counting("downloads", copies.fetch)
+        naming.Listener.note = recorder.counting_named(naming.Listener.note)
         hook.install_lazily(memotable.default_table)
 
 
@@ -61,6 +64,13 @@ class Recorder:
         def counted(*args: Any, **options: Any) -> None:
             copy(*args, **options)
             self._taken[name] += 1
+
+        return counted
+
+    def counting_named(self, note: Callable[..., None]) -> Callable[..., None]:
+        def counted(listener: object, copied: tuple[int, int, int, float], answer: object) -> None:
+            note(listener, copied, answer)
+            self._taken[f"{DIRECTIONS[copied[0]]}s"] += OUTCOMES[copied[1]] is None
 
         return counted
 

@@ -52,11 +52,11 @@ def doctor() -> int:
     try:
         backend = measure.started()
     except BackendError as error:
-        _section("Libraries", _libraries("there is no backend"))
+        _section("Libraries", _hooks("there is no backend"))
         _section("Devices", iter([("backend", f"none: {error}")]))
         return 0
     is_emulated = backend.name == "emulated"
-    _section("Libraries", _libraries("the backend is emulated" if is_emulated else None))
+    _section("Libraries", _hooks("the backend is emulated" if is_emulated else None))
     _section("Devices", _devices(backend))
     _section("Upload rates", _rates(backend))
     return 0
@@ -92,8 +92,13 @@ def _versions() -> Lines:
         yield name, versions.get(name, "not installed")
 
 
-def _libraries(obstacle: str | None = None) -> Lines:
+def _hooks(obstacle: str | None) -> Lines:
     """`obstacle` is what keeps the hook from acting even on a library that it recognizes."""
+    obstacle = obstacle or hook.why_process_left_alone()
+    if (cause := obstacle or loader.why_unavailable()) is not None:
+        yield "CUDA driver", f"left alone: {cause}"
+    else:
+        yield "CUDA driver", "hooked: the large copies of any library take the engine"
     try:
         wanted = choose_libraries()
     except ValueError as error:

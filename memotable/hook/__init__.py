@@ -1,10 +1,12 @@
-"""`install` and `uninstall`: making unmodified programs copy through a table."""
+"""`install` and `uninstall`: making unmodified programs copy through the engine and a table."""
 
 import functools
 import importlib
 from collections.abc import Callable, Iterable
 from types import ModuleType
 
+from memotable._native import loader
+from memotable._native.cores import core_limit
 from memotable.api import MemoTable, store_of, table_from_environment
 from memotable.frameworks.modules import LIBRARIES, is_installed
 from memotable.hook.adapter import Adapter, UnrecognizedError
@@ -13,7 +15,7 @@ from memotable.hook.imports import ImportWatcher
 from memotable.interrupts import reraise_interrupt
 from memotable.locks import new_lock, short_lock
 from memotable.settings import choose_libraries, default_backend_name
-from memotable.traffic import traffic
+from memotable.traffic import WHOLE_PROCESS, traffic
 
 # Each library is patched when this module of it is imported.
 _MODULES = {name: name for name in LIBRARIES} | {"numba": "numba.cuda"}
@@ -65,6 +67,31 @@ class Hook:
         self._watcher.stop()
         for adapter in reversed(self._adapters):
             adapter.remove()
+
+
+def start_interposer() -> str | None:
+    """Turn the interposer on, or say why the whole process must be left alone.
+
+    With no extension there is no interposer, and only the adapters that need none are used.
+    """
+    cause: str | None = (
+        None if loader.why_unavailable() else loader.engine().start_interposer(core_limit())
+    )
+    return cause
+
+
+def stop_interposer() -> None:
+    if (native := loader.extension()) is not None:
+        native.stop_interposer()
+
+
+def why_process_left_alone() -> str | None:
+    """Why the interposer would stand aside, if it would. This binds it, to find out."""
+    with _lock:
+        cause = start_interposer()
+        if _hook is None:
+            stop_interposer()
+    return cause
 
 
 def why_left_alone(library: str) -> str | None:
@@ -143,7 +170,11 @@ def _change(wanted: list[Installation]) -> None:
         if _hook is not None:
             _hook.remove()
             _hook = None
-        if new is not None and not new._target.is_emulated():
+        if new is None or new._target.is_emulated():
+            stop_interposer()
+        elif (cause := start_interposer()) is not None:
+            traffic.left_alone[WHOLE_PROCESS] = cause
+        else:
             _hook = Hook(new._target.get, new._libraries)
             if new.started:
                 _hook.copier.start()
@@ -163,10 +194,11 @@ def _add(target: _Target, libraries: tuple[str, ...]) -> Installation:
 def install(
     table: MemoTable | None = None, *, libraries: Iterable[str] | None = None
 ) -> Installation:
-    """Make the large copies of CuPy, PyTorch, JAX and Numba use a table and the copy engine.
+    """Make every large copy of the process use the copy engine, and repeated uploads a table.
 
-    By default the table is the one in use already, or else a new one. Each of `libraries` is
-    patched when it is imported. On the emulated backend there is nothing to hook.
+    By default the table is the one in use already, or else a new one. `libraries` chooses which of
+    CuPy, PyTorch, JAX and Numba can hit: each is patched when it is imported. On the emulated
+    backend there is nothing to hook.
     """
     if table is not None and not isinstance(table, MemoTable):
         raise TypeError(f"table must be a MemoTable or None, not {type(table).__name__}")

@@ -2,20 +2,24 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from memotable import events
+from memotable._native import loader
 from memotable.device.context import Context
 from memotable.frameworks.modules import release_of
 from memotable.frameworks.patches import Patches
-from memotable.hook import costs
+from memotable.hook import rules
 from memotable.hook.copier import Copier
-from memotable.hook.copies import Download, Source, Upload
+from memotable.host import Span
+from memotable.host.inputs import owner_of
 from memotable.interrupts import reraise_interrupt
-from memotable.traffic import Direction, traffic
+from memotable.traffic import traffic
 
 T = TypeVar("T")
 
@@ -47,6 +51,16 @@ def require_version(package: str, version: str) -> None:
     if not oldest <= release_of(version) <= newest:
         tested = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
         raise UnrecognizedError(f"this is {package} {version}, and the hook supports {tested}")
+
+
+def require_engine() -> None:
+    """Only the interposer can see the copies that a library makes by itself."""
+    if (cause := loader.why_unavailable()) is not None:
+        raise UnrecognizedError(f"this needs the copy engine, which is unavailable: {cause}")
+
+
+def find_array_owner(source: object) -> tuple[object, Span] | None:
+    return owner_of(source) if isinstance(source, np.ndarray) else None
 
 
 def examine(question: Callable[[], T], otherwise: T) -> T:
@@ -83,7 +97,7 @@ def guarded(work: Callable[[Callable[[], T]], T], stock: Callable[[], T]) -> T:
 
 def is_noticed(nbytes: int) -> bool:
     """Whether a copy of this size concerns the hook. The others must cost next to nothing."""
-    return nbytes >= costs.SMALLEST or traffic.profiling
+    return nbytes >= rules.SMALLEST or traffic.profiling
 
 
 class Adapter:
@@ -114,24 +128,26 @@ class Adapter:
         """It is safe to repeat, and to call after `patch` has failed."""
         self.patches.undo()
 
-    def upload(self, host: Any, ours: Callable[[Upload], T], stock: Callable[[], T]) -> T:
-        """Have the copier choose between the two ways to upload an ndarray, or what wraps one."""
+    def emptying(self, stock: Callable[..., T]) -> Callable[..., T]:
+        """Wrap a function that empties the library's pool, so that the hook's entries go too."""
 
-        def work(stock: Callable[[], T]) -> T:
-            return self.copier.upload(self, Source.of(np.asarray(host)), ours, stock)
+        def empty(*args: Any, **options: Any) -> T:
+            store = self.copier.store
+            if store is not None and self.copier.active and not _is_called_by_reclaim(self.name):
+                examine(store.release_hook_entries, None)
+            return stock(*args, **options)
 
-        return guarded(work, stock)
-
-    def download(self, nbytes: int, ours: Callable[[Download], T], stock: Callable[[], T]) -> T:
-        def work(stock: Callable[[], T]) -> T:
-            return self.copier.download(self, nbytes, ours, stock)
-
-        return guarded(work, stock)
-
-    def prefers_engine(self, direction: Direction, nbytes: int) -> bool | None:
-        """Whether an uncached copy is better made by us. With None, both ways are timed."""
-        return costs.engine_wins(nbytes) or None
+        return empty
 
     def cap(self, context: Context) -> int | None:
         """The bytes that the library's own memory limit leaves for the table, if it has one."""
         return None
+
+
+def _is_called_by_reclaim(library: str) -> bool:
+    """memotable empties the libraries' pools too, as a step that comes before any eviction."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (frame := frame.f_back) is not None:
+        if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) != library:
+            return package == "memotable"
+    return False

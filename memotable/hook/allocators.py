@@ -8,7 +8,7 @@ from memotable.device import stages
 from memotable.errors import MemoTableError
 from memotable.frameworks.cupy import OUT_OF_MEMORY
 from memotable.frameworks.patches import Patches
-from memotable.hook import costs
+from memotable.hook import rules
 from memotable.hook.copier import Copier
 from memotable.interrupts import ignoring
 
@@ -81,7 +81,7 @@ class AllocatorGuard:
                 memory = None  # The retry must not see this traceback, which can hold arrays.
             if memory is None:
                 memory = self._retry(allocator, nbytes)
-            if nbytes >= costs.SMALLEST and limit is not None and limit():
+            if nbytes >= rules.SMALLEST and limit is not None and limit():
                 self._share_limit()
             return memory
 

@@ -1,27 +1,32 @@
-"""One large copy that the hook has taken over. The library allocates, and this moves the bytes."""
+"""A copy that an adapter makes itself, since its library would not show it to the driver.
+
+`cupy.asarray` and JAX stage through pinned memory of their own. The library still allocates the
+result. Whatever goes wrong here leaves the call to the library, so the only errors are its own.
+"""
 
 from collections.abc import Callable
-from time import perf_counter as clock
-from typing import NamedTuple, TypeVar
+from time import perf_counter
+from typing import TypeVar
 
+from memotable import events
 from memotable.cache.calls import Filled, fill
 from memotable.cache.counting import count_download, count_uncached
-from memotable.cache.inserts import remember
 from memotable.cache.store import Store
-from memotable.detect.registry import registry
 from memotable.device.context import Context, Runtime
 from memotable.driver.base import Stream
-from memotable.host import Array, Span
+from memotable.hook import rules
+from memotable.hook.copier import Copier, Library
+from memotable.host import Array
 from memotable.host.image import Image
 from memotable.host.inputs import owner_of
 from memotable.host.layout import Layout
 from memotable.host.memory import address, extent
-from memotable.traffic import Reason
+from memotable.host.ranges import clip
+from memotable.interrupts import reraise_interrupt
+from memotable.traffic import Direction, Reason, traffic
 from memotable.transfer.copies import send_whole
 
 T = TypeVar("T")
-
-__all__ = ["Copy", "DeclinedError", "Download", "Source", "Upload", "clock", "in_context"]
 
 
 class DeclinedError(Exception):
@@ -29,19 +34,6 @@ class DeclinedError(Exception):
 
     def __init__(self, reason: Reason = Reason.UNMATCHED) -> None:
         self.reason = reason
-
-
-class Source(NamedTuple):
-    """Enough about a host array to decide how to upload it."""
-
-    owner: object
-    bounds: Span  # The owner's addresses.
-    view: Span  # Those between which the array's elements lie.
-    nbytes: int
-
-    @classmethod
-    def of(cls, a: Array) -> "Source":
-        return cls(*owner_of(a), extent(a), a.nbytes)
 
 
 def in_context(runtime: Runtime, device: int | None, work: Callable[[Context], T]) -> T:
@@ -60,93 +52,113 @@ def in_context(runtime: Runtime, device: int | None, work: Callable[[Context], T
         return work(runtime.current())
 
 
-class Copy:
-    """An adapter calls `visit`, and inside that `send` or `fetch`, and perhaps `wait`."""
+def wait(context: Context, stream: Stream) -> None:
+    driver = context.driver
+    driver.call_relaxed(driver.synchronize_stream, stream.handle)  # Others may be capturing.
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.context: Context | None = None  # The one that the bytes were moved in.
-        self.waited = 0.0  # These seconds went to the program's own work on the device.
 
-    def visit(self, device: int | None, work: Callable[[Context], T]) -> T:
-        return in_context(self.store.runtime, device, work)
+class Upload:
+    """An adapter allocates the result, and calls `send` in the device's primary context."""
 
-    def refuse_pinned(self, host: Array) -> None:
+    __slots__ = ("_bounds", "_copier", "_host", "_library", "_owner", "reason", "spared", "store")
+
+    def __init__(self, library: Library, copier: Copier, store: Store, host: Array) -> None:
+        self._library, self._copier, self.store, self._host = library, copier, store, host
+        self._owner, self._bounds = owner, bounds = owner_of(host)
+        self.spared = 0
+        self.reason: Reason | None = None  # Before `send`, this is set if it is not to be cached.
+        if (record := store.owners.get(id(owner))) is None or record() is not owner:
+            self.reason = copier.rules.why_uncached(bounds, clip(extent(host), bounds), host.nbytes)
+
+    def leave_to_library(self, device: int | None) -> DeclinedError:
+        """Count an upload that is not to be cached as a miss, and give the error to raise."""
+        store, nbytes = self.store, self._host.nbytes
+        in_context(store.runtime, device, lambda context: count_uncached(store, context, nbytes))
+        return DeclinedError(self.reason or Reason.UNMATCHED)
+
+    def refuse_pinned(self) -> None:
         """Libraries copy pinned memory at full speed, and later, in stream order."""
-        if self.store.backend.driver.pinned_span(address(host)):
+        if self.store.backend.driver.pinned_span(address(self._host)):
             raise DeclinedError(Reason.PINNED)
 
-    def stream(self, context: Context, stream: object, host: Array) -> Stream:
-        """Resolve the stream for a copy from or to `host`. A capture raises an error."""
-        self.refuse_pinned(host)
-        return context.resolve(stream)
-
-    def wait(self, context: Context, stream: Stream) -> None:
-        began, driver = clock(), context.driver
-        driver.call_relaxed(driver.synchronize_stream, stream.handle)  # Others may be capturing.
-        self.waited += clock() - began
-
-
-class Upload(Copy):
-    # `send` sets these two.
-    nbytes: int  # Those of the device array.
-    filled: Filled
-
-    def __init__(self, store: Store, source: Source, cached: bool) -> None:
-        super().__init__(store)
-        self._source = source
-        self.cached = cached
-
-    def send(self, context: Context, host: Array, layout: Layout, ptr: int, stream: Stream) -> None:
-        store, (owner, bounds, _, _) = self.store, self._source
-        self.context, self.nbytes = context, layout.nbytes
-        if self.cached:
-            self.filled = fill(store, context, host, owner, bounds, layout, ptr, stream)
+    def send(self, context: Context, layout: Layout, ptr: int, stream: Stream) -> None:
+        store, host, nbytes = self.store, self._host, layout.nbytes
+        if self.reason is None:
+            filled: Filled = fill(
+                store, context, host, self._owner, self._bounds, layout, ptr, stream, by_hook=True
+            )
+            self.spared = (nbytes - filled.sent) * host.nbytes // nbytes
+            self.reason = self._copier.rules.note_cached(self._owner, nbytes, filled)
         else:
             send_whole(store.backend, context, host, layout, ptr, stream)
-            count_uncached(store, context, layout.nbytes)
-            self.filled = Filled(layout.nbytes, cached=False)
+            count_uncached(store, context, nbytes)
+        if self._library.cap(context) is not None:
+            store.enforce_caps()  # The library's own pool may just have grown.
 
 
-class Download(Copy):
-    def __init__(self, store: Store, remembers: bool) -> None:
-        super().__init__(store)
-        self._remembers = remembers
-        self.new: tuple[object, Span] | None = None  # The owner, if it could be remembered.
-        self.remembering: float | None = None  # The seconds that it took, if it was tried.
+def upload(
+    library: Library,
+    copier: Copier,
+    host: Array,
+    ours: Callable[[Upload], T],
+    stock: Callable[[], T],
+) -> T:
+    """Return `ours(upload)`, or `stock()` if that declines or fails."""
 
-    def fetch(
-        self, context: Context, host: Array, layout: Layout, ptr: int, stream: Stream, new: bool
-    ) -> None:
-        """Return when `host` has the values of the dense array at `ptr`.
+    def attempt(store: Store) -> tuple[T, int, Reason | None]:
+        result = ours(copy := Upload(library, copier, store, host))
+        return result, copy.spared, copy.reason
 
-        Only a `new` array is remembered. In any other, a write by another thread between the copy
-        and the start of the watch would go unseen.
-        """
-        store, (owner, bounds), image = self.store, owner_of(host), Image.of(host, layout)
-        whole = layout.plain and bounds == (start := address(host), start + layout.nbytes)
-        self.context, fetching = context, 0.0
+    return _either(library, copier, "upload", host.nbytes, attempt, stock)
 
-        def fetch(source: int) -> None:
-            nonlocal fetching
-            began = clock()
-            store.backend.stager.fetch(context, image, source, stream)
-            fetching += clock() - began
 
-        if not new:
-            if whole:  # Its mirrors are about to be useless, and their watch would slow the writes.
-                store.forget(owner)
-            try:
-                fetch(ptr)
-            finally:
-                registry.note_written(host)
-        elif whole and self._remembers:
-            self.wait(context, stream)  # Otherwise the mirror would be busy for all that time.
-            began = clock()
-            if not remember(store, context, owner, bounds, layout, ptr, stream, fetch):
-                fetch(ptr)
-            self.remembering = clock() - began - fetching
-        else:
-            fetch(ptr)
-        self.new = (owner, bounds) if new and whole else None
-        count_download(store, context, layout.nbytes)
+def download(
+    library: Library,
+    copier: Copier,
+    nbytes: int,
+    ours: Callable[[Store], T],
+    stock: Callable[[], T],
+) -> T:
+    """As `upload`. The adapter calls `fetch`."""
+    return _either(library, copier, "download", nbytes, lambda store: (ours(store), 0, None), stock)
+
+
+def fetch(store: Store, context: Context, host: Array, ptr: int, stream: Stream) -> None:
+    """Return when the new array `host` has the values of the dense array at `ptr`."""
+    store.backend.stager.fetch(context, Image.of(host, Layout.of(host)), ptr, stream)
+    count_download(store, context, host.nbytes)
+
+
+def leave(
+    library: Library, direction: Direction, nbytes: int, stock: Callable[[], T], reason: Reason
+) -> T:
+    """Return `stock()`, and only record that copy."""
+    began, result = perf_counter(), stock()
+    traffic.line(library.name, direction).add(nbytes, perf_counter() - began, 0, reason)
+    return result
+
+
+def _either(
+    library: Library,
+    copier: Copier,
+    direction: Direction,
+    nbytes: int,
+    attempt: Callable[[Store], tuple[T, int, Reason | None]],
+    stock: Callable[[], T],
+) -> T:
+    if not copier.active:
+        return stock()
+    began, why_not = perf_counter(), Reason.SMALL if nbytes < rules.SMALLEST else Reason.UNAVAILABLE
+    try:
+        if nbytes >= rules.SMALLEST and (store := copier.open_store(library)) is not None:
+            result, spared, reason = attempt(store)
+            line = traffic.line(library.name, direction)
+            line.add(nbytes, perf_counter() - began, spared, reason)
+            return result
+    except DeclinedError as error:
+        why_not = error.reason
+    except Exception as error:
+        reraise_interrupt(error)
+        events.trace("hook", "a copy is left to %s after %s", library.name, repr(error))
+        why_not = Reason.UNMATCHED
+    return leave(library, direction, nbytes, stock, why_not)

@@ -1,4 +1,7 @@
-"""CuPy: `array`, `asarray`, `asanyarray`, and `ndarray.set` and `get`, which `asnumpy` calls."""
+"""CuPy: `array`, `asarray` and `asanyarray`, which would copy to pinned memory on one thread.
+
+`ndarray.set` and `get` reach the driver, so they have only thin wrappers.
+"""
 
 import functools
 import os
@@ -7,22 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from memotable._native import loader
 from memotable.device.context import Context
 from memotable.frameworks.base import DeviceArray
+from memotable.hook import copies
 from memotable.hook.adapter import (
     Adapter,
     UnrecognizedError,
     examine,
+    find_array_owner,
+    guarded,
     is_noticed,
     require,
     require_version,
 )
 from memotable.hook.allocators import AllocatorGuard
 from memotable.hook.copier import Copier
-from memotable.hook.copies import DeclinedError, Download, Upload
+from memotable.hook.copies import DeclinedError, Upload, wait
+from memotable.hook.naming import Listener
 from memotable.host import Array
-from memotable.host.layout import Layout, order_for, target_order
-from memotable.transfer.copies import dense_copy, new_like
+from memotable.host.layout import Layout, order_for
+from memotable.traffic import Reason
+from memotable.transfer.copies import new_like
 
 _ENTRY_POINTS = "array", "asarray", "asanyarray"
 _ARRAYS = np.ndarray, np.memmap
@@ -53,8 +62,12 @@ class CupyAdapter(Adapter):
         for module, name in targets:
             ours = self._array if name == "array" else self._asarray
             self.wrap(module, name, functools.partial(self._wrap_creation, ours))
-        self.wrap(cupy.ndarray, "set", self._wrap_set)
-        self.wrap(cupy.ndarray, "get", self._wrap_get)
+        for pool in cupy.cuda.MemoryPool, cupy.cuda.MemoryAsyncPool:
+            self.wrap(pool, "free_all_blocks", self.emptying)
+        if not loader.why_unavailable():
+            listener = Listener(self, self.copier, find_array_owner)
+            self.wrap(cupy.ndarray, "set", functools.partial(_wrap_set, listener))
+            self.wrap(cupy.ndarray, "get", listener.naming_nothing)
 
     def remove(self) -> None:
         super().remove()
@@ -63,8 +76,6 @@ class CupyAdapter(Adapter):
     def cap(self, context: Context) -> int | None:
         cap = context.framework.cap_of()
         return None if cap is None else cap.limit - cap.used
-
-    # Uploads
 
     def _wrap_creation(self, ours: Callable[..., Any], stock: Callable[..., Any]) -> Any:
         copier, device_array = self.copier, self._cupy.ndarray
@@ -76,15 +87,15 @@ class CupyAdapter(Adapter):
             host = obj if kind in _ARRAYS else examine(functools.partial(_exposed, obj), None)
             if host is None or not is_noticed(host.nbytes):
                 return stock(*args, **options)
-            if (rest := copier.at_rest(host.nbytes)) is not None:
-                rest.repeat(host.nbytes)
-                return stock(*args, **options)
             examine(self._guard.renew, None)
-            return self.upload(
-                host,
-                lambda upload: ours(upload, np.asarray(host), *args, **options),
-                lambda: stock(*args, **options),
-            )
+
+            def work(stock: Callable[[], DeviceArray]) -> DeviceArray:
+                a = np.asarray(host)
+                return copies.upload(
+                    self, copier, a, lambda copy: ours(copy, a, *args, **options), stock
+                )
+
+            return guarded(work, lambda: stock(*args, **options))
 
         return create
 
@@ -107,17 +118,18 @@ class CupyAdapter(Adapter):
             raise DeclinedError
         if dtype is not None and not isinstance(obj, np.ndarray) and np.dtype(dtype) != host.dtype:
             raise DeclinedError  # The object would convert itself, in its own way.
-        layout = Layout.of(host, dtype, order_for(obj, order))
-
-        def work(context: Context) -> DeviceArray:
-            stream = upload.stream(context, None, host)
-            result, ptr = new_like(upload.store.backend, context, layout, stream)
-            upload.send(context, host, layout, ptr, stream)
-            if blocking:
-                upload.wait(context, stream)
-            return result
-
-        return upload.visit(None, work)
+        context = upload.store.runtime.current()
+        if not context.primary:  # CuPy would switch to the primary one.
+            raise DeclinedError
+        upload.refuse_pinned()
+        if upload.reason is Reason.REFILLED:
+            raise upload.leave_to_library(None)
+        layout, stream = Layout.of(host, dtype, order_for(obj, order)), context.resolve(None)
+        result, ptr = new_like(upload.store.backend, context, layout, stream)
+        upload.send(context, layout, ptr, stream)
+        if blocking:
+            wait(context, stream)
+        return result
 
     def _asarray(
         self,
@@ -133,88 +145,13 @@ class CupyAdapter(Adapter):
         """From `a` on, this has the signature of cupy.asarray and cupy.asanyarray."""
         return self._array(upload, host, a, dtype, copy, order, blocking=blocking)
 
-    def _wrap_set(self, stock: Callable[..., None]) -> Any:
-        def set(array: DeviceArray, *args: Any, **options: Any) -> None:
-            host: Any = args[0] if args else options.get("arr")
-            if type(host) not in _ARRAYS or not is_noticed(host.nbytes):
-                return stock(array, *args, **options)
-            return self.upload(
-                host,
-                lambda upload: self._set(upload, array, *args, **options),
-                lambda: stock(array, *args, **options),
-            )
 
-        return set
+def _wrap_set(listener: Listener, stock: Callable[..., None]) -> Any:
+    def set(array: DeviceArray, *args: Any, **options: Any) -> None:
+        host = args[0] if args else options.get("arr")
+        return listener.call(host, stock, array, *args, **options)
 
-    def _set(self, upload: Upload, array: DeviceArray, arr: Array, stream: Any = None) -> None:
-        host, view = np.asarray(arr), upload.store.backend.framework.inspect(array)
-        if view.order is None or (host.shape, host.dtype) != (array.shape, array.dtype):
-            raise DeclinedError
-        layout = Layout(host, host.dtype, view.order)
-
-        def work(context: Context) -> None:
-            on = upload.stream(context, self._own_stream(context, view.device, stream), host)
-            upload.send(context, host, layout, view.ptr, on)
-
-        upload.visit(None, work)
-
-    def _own_stream(self, context: Context, device: int, stream: Any) -> Any:
-        """CuPy takes only its own streams, and uses the current device's for any array."""
-        is_foreign = stream is not None and not hasattr(stream, "ptr")
-        if is_foreign or device != context.device.ordinal:
-            raise DeclinedError
-        return stream
-
-    # Downloads
-
-    def _wrap_get(self, stock: Callable[..., Array]) -> Any:
-        def get(array: DeviceArray, *args: Any, **options: Any) -> Array:
-            if not is_noticed(array.nbytes):
-                return stock(array, *args, **options)
-            return self.download(
-                array.nbytes,
-                lambda download: self._get(download, array, *args, **options),
-                lambda: stock(array, *args, **options),
-            )
-
-        return get
-
-    def _get(
-        self,
-        download: Download,
-        array: DeviceArray,
-        stream: Any = None,
-        order: str = "C",
-        out: Any = None,
-        blocking: bool = True,
-    ) -> Array:
-        """A copy to pageable memory blocks in CuPy too, whatever `blocking` says."""
-        backend = download.store.backend
-        if new := out is None:
-            if (order := order.upper()) not in ("C", "F", "A"):
-                raise DeclinedError
-            fortran = order == "F" or (order == "A" and array.flags.f_contiguous)
-            out = np.empty(array.shape, array.dtype, "F" if fortran else "C")
-        elif type(out) not in _ARRAYS or (out.shape, out.dtype) != (array.shape, array.dtype):
-            raise DeclinedError
-        if not (out.flags.forc and out.flags.writeable):
-            raise DeclinedError
-        host = np.asarray(out)
-        # A device array can be a view in the other byte order. CuPy swaps none of its bytes.
-        layout = Layout(host, host.dtype, target_order(host, None))
-        view = backend.framework.inspect(array)
-        self._cupy._core.syncdetect._declare_synchronize()
-
-        def work(context: Context) -> None:
-            on = download.stream(context, self._own_stream(context, view.device, stream), host)
-            _dense, ptr = array, view.ptr  # The array must outlive the copy.
-            if not (array.flags.c_contiguous if layout.order == "C" else array.flags.f_contiguous):
-                _dense, ptr = dense_copy(backend, context, array, layout.order, on)
-            download.fetch(context, host, layout, ptr, on, new)
-
-        download.visit(None, work)
-        result: Array = out
-        return result
+    return set
 
 
 def _goes_through_core(cupy: Any) -> bool:

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from memotable.cache.store import Store
 from memotable.device.context import Context
-from memotable.hook import copies, costs
+from memotable.hook import copies, rules
 from memotable.hook.adapter import (
     Adapter,
     UnrecognizedError,
@@ -26,17 +27,18 @@ from memotable.hook.adapter import (
     require_version,
 )
 from memotable.hook.copier import Copier
-from memotable.hook.copies import DeclinedError, Download, Upload
+from memotable.hook.copies import DeclinedError, Upload, in_context
 from memotable.hook.jax_arrays import CompileBudget, is_plain_dtype, is_ready_within, ordinal_of
 from memotable.host import Array
 from memotable.host.layout import Layout
 from memotable.interrupts import always
 from memotable.sizes import MiB
-from memotable.traffic import Direction, Reason, traffic
+from memotable.traffic import Reason, traffic
 
 # Each result takes a run of a small program, which is compiled once for each shape. So a copy must
 # be this large to gain from a hit, and this large to gain from the engine alone.
-SMALLEST, SURE_WIN = 8 * MiB, 256 * MiB
+SMALLEST, SMALLEST_UNCACHED = 8 * MiB, 256 * MiB
+STOCK_BYTES_PER_S = 9e9
 
 # JAX 0.12 downloads through the second, unless its jaxlib is older.
 _TO_HOST = "_single_device_array_to_np_array_did_copy", "_to_np_array_did_copy"
@@ -127,11 +129,6 @@ class JaxAdapter(Adapter):
         """They are made again by the next calls, with no tracing or compiling."""
         self._src.lib._jax.PjitFunctionCache.clear_all()
 
-    def prefers_engine(self, direction: Direction, nbytes: int) -> bool | None:
-        if direction == "download":
-            return super().prefers_engine(direction, nbytes)
-        return nbytes >= SURE_WIN and costs.engine_wins(nbytes)  # JAX's own cannot be timed.
-
     def _is_large(self, obj: Any, least: int) -> bool:
         return type(obj) in self._arrays and _nbytes(obj) >= least
 
@@ -142,7 +139,7 @@ class JaxAdapter(Adapter):
 
         def wanted(arg: Any) -> bool:
             """A profile also shows the batches that are large, though too small to gain."""
-            return self._is_large(arg, costs.SMALLEST if traffic.profiling else SMALLEST)
+            return self._is_large(arg, rules.SMALLEST if traffic.profiling else SMALLEST)
 
         def get_data(executable: Any, tree: Any, flat: Any, *rest: Any, **options: Any) -> Any:
             data = stock(executable, tree, flat, *rest, **options)
@@ -208,29 +205,29 @@ class JaxAdapter(Adapter):
             guard = src.config.transfer_guard_host_to_device.value
             if guard not in (None, "allow") or not is_plain_dtype(aval.dtype):
                 raise DeclinedError
+            if upload.reason and (host.nbytes < SMALLEST_UNCACHED or not rules.engine_helps()):
+                raise upload.leave_to_library(ordinal_of(sharding))
             form = Layout(host, aval.dtype, "C")
             result = self._budget.zeros(host, aval.dtype, device)
             # The memory is ours once the device has got to it. JAX's own copy need not wait for
             # that, so it is the quicker if the device is busy for longer than it takes.
-            began = copies.clock()
-            if not is_ready_within(result, host.nbytes / costs.STOCK_RATE):
+            if not is_ready_within(result, host.nbytes / STOCK_BYTES_PER_S):
                 raise DeclinedError(Reason.OVERLAPPED)
-            upload.waited += copies.clock() - began
 
             def work(context: Context) -> None:
-                upload.refuse_pinned(host)
+                upload.refuse_pinned()
                 # JAX knows nothing of this stream, and would reuse a dropped result at once.
-                with always(lambda: upload.wait(context, context.stream)):
-                    upload.send(context, host, form, result.unsafe_buffer_pointer(), context.stream)
+                with always(lambda: copies.wait(context, context.stream)):
+                    upload.send(context, form, result.unsafe_buffer_pointer(), context.stream)
 
-            upload.visit(ordinal_of(sharding), work)
+            in_context(upload.store.runtime, ordinal_of(sharding), work)
             return src.pxla.batched_device_put(aval, sharding, [result], [device])
 
         def work(stock: Callable[[], Any]) -> Any:
             if (nbytes := _nbytes(a)) < SMALLEST:
-                return self.copier.leave(self, "upload", nbytes, stock, Reason.SMALL)
-            self._budget.note_upload(nbytes / costs.STOCK_RATE)
-            return self.upload(a, ours, stock)
+                return copies.leave(self, "upload", nbytes, stock, Reason.SMALL)
+            self._budget.note_upload(nbytes)
+            return copies.upload(self, self.copier, np.asarray(a), ours, stock)
 
         return guarded(work, stock)
 
@@ -263,7 +260,7 @@ class JaxAdapter(Adapter):
     # Downloads
 
     def _can_fetch(self, array: Any) -> bool:
-        large = array.nbytes >= costs.SMALLEST and is_plain_dtype(array.dtype)
+        large = array.nbytes >= rules.SMALLEST and is_plain_dtype(array.dtype)
         return bool(large and self.copier.active and ordinal_of(array.sharding) is not None)
 
     def _lets_prefetch(self, array: Any) -> bool:
@@ -271,7 +268,7 @@ class JaxAdapter(Adapter):
         if self._can_fetch(array):
             # `device_get` asks for the values next, and the engine can beat this head start.
             is_next = self._src.lib.guard_lib.thread_local_state().explicit_device_get
-            if is_next and costs.engine_wins(array.nbytes):
+            if is_next and rules.engine_helps():
                 return False
             forget = partial(self._prefetched.pop, id(array))
             self._prefetched[id(array)] = weakref.ref(array, forget)
@@ -295,13 +292,16 @@ class JaxAdapter(Adapter):
         def to_host(array: Any) -> tuple[Array, bool]:
             if id(array) in self._prefetched or not examine(partial(self._can_fetch, array), False):
                 return stock(array)
-            return self.download(
-                array.nbytes, lambda copy: self._fetch(copy, array), lambda: stock(array)
-            )
+
+            def work(stock: Callable[[], tuple[Array, bool]]) -> tuple[Array, bool]:
+                ours = partial(self._fetch, array)
+                return copies.download(self, self.copier, array.nbytes, ours, stock)
+
+            return guarded(work, lambda: stock(array))
 
         return to_host
 
-    def _fetch(self, download: Download, array: Any) -> tuple[Array, bool]:
+    def _fetch(self, array: Any, store: Store) -> tuple[Array, bool]:
         layout, guard = array.format.layout, self._src.config.transfer_guard_device_to_host.value
         row_major = layout.major_to_minor == tuple(range(array.ndim)) and not layout.tiling
         if not row_major or guard not in (None, "allow"):
@@ -310,9 +310,9 @@ class JaxAdapter(Adapter):
         ptr = array.block_until_ready().unsafe_buffer_pointer()
 
         def work(context: Context) -> None:
-            download.fetch(context, host, Layout.of(host), ptr, context.stream, new=True)
+            copies.fetch(store, context, host, ptr, context.stream)
 
-        download.visit(ordinal_of(array.sharding), work)
+        in_context(store.runtime, ordinal_of(array.sharding), work)
         if array.is_deleted():  # Another thread has donated it meanwhile, and may have written it.
             raise DeclinedError
         host.flags.writeable = False

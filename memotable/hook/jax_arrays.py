@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from memotable.hook import copies, costs
+from memotable.hook import rules
 from memotable.hook.copies import DeclinedError
 from memotable.host import Array
+from memotable.sizes import MiB
 from memotable.traffic import Reason
 
-_POLL, FIRST_BUDGET = 20e-6, 0.1  # In seconds.
+_POLL_S = 20e-6
+COMPILE_COST = 256 * MiB  # JAX uploads about this much in the time that one compilation takes.
+FIRST_BUDGET = 4 * COMPILE_COST
 _PROGRAMS = 256
 
 
@@ -72,20 +75,20 @@ class CompileBudget:
     """
 
     def __init__(self) -> None:
-        self._seconds = FIRST_BUDGET
+        self._nbytes: float = FIRST_BUDGET
         self._known: dict[tuple[Any, ...], None] = {}
 
-    def note_upload(self, stock_seconds: float) -> None:
-        self._seconds += costs.RISKED * stock_seconds
+    def note_upload(self, nbytes: int) -> None:
+        self._nbytes += rules.REPAID_SHARE * nbytes
 
     def zeros(self, host: Array, dtype: np.dtype[Any], device: Any) -> Any:
         if (key := (host.shape, dtype, device)) in self._known:
-            self._seconds += host.nbytes / costs.STOCK_RATE / 2
+            self._nbytes += host.nbytes / 2
             return zeros(*key)
-        if self._seconds <= 0:
+        if self._nbytes < COMPILE_COST:
             raise DeclinedError(Reason.NEW_SHAPE)
-        began, result = copies.clock(), zeros(*key)
-        self._seconds -= copies.clock() - began
+        self._nbytes -= COMPILE_COST
+        result = zeros(*key)
         if len(self._known) >= _PROGRAMS:
             self._known.clear()
         self._known[key] = None
@@ -97,5 +100,5 @@ def is_ready_within(array: Any, seconds: float) -> bool:
     while not array.is_ready():
         if time.perf_counter() > deadline:
             return False
-        time.sleep(_POLL)
+        time.sleep(_POLL_S)
     return True

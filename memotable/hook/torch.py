@@ -1,7 +1,6 @@
-"""PyTorch: `to`, `cuda`, `cpu`, `copy_`, `as_tensor`, `tensor`, `asarray` and `from_numpy`.
+"""PyTorch: thin wrappers that name the tensor or the array that a call may upload.
 
-Only plain tensors are taken over, and only where nothing watches the call: a subclass, a mode, a
-transform, a tracer or autograd must see PyTorch's own operations.
+PyTorch makes every call itself, and its copies reach the interposer with or without these.
 """
 
 from collections.abc import Callable
@@ -10,36 +9,44 @@ from typing import Any
 
 import numpy as np
 
+from memotable._native import loader
 from memotable.device.context import Context
-from memotable.hook import costs
-from memotable.hook.adapter import Adapter, examine, guarded, is_noticed, require, require_version
+from memotable.hook import rules
+from memotable.hook.adapter import (
+    Adapter,
+    UnrecognizedError,
+    examine,
+    find_array_owner,
+    require,
+    require_engine,
+    require_version,
+)
 from memotable.hook.copier import Copier
-from memotable.hook.copies import DeclinedError, Download, Source, Upload
-from memotable.hook.torch_copies import Cuda, Tensor, dense_axes, fetch, send
-from memotable.hook.torch_functions import MethodStandIn, StandIn
-from memotable.host import Array, tensors
+from memotable.hook.naming import Listener
+from memotable.hook.torch_functions import StandIn, hide_from_compiler
+from memotable.host import Array, Span, tensors
 from memotable.host.inputs import owner_of, owner_of_storage
-from memotable.host.memory import address, array_at, ask_for_huge_pages
-from memotable.traffic import Direction, Reason, traffic
+from memotable.host.memory import address
+from memotable.interrupts import reraise_interrupt
 
-Stock = Callable[[], Tensor]
+Tensor = Any
 
+_METHODS = "to", "cuda", "cpu", "numpy", "type_as", "copy_"
+_EMPTY_CACHE = "_cuda_emptyCache", "_accelerator_emptyCache"
 _SEAMS = (
-    "_C._are_functorch_transforms_active",
-    "_C._dispatch_keys",
+    "_C.TensorBase",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
-    "_C._get_tracing_state",
-    "_C._has_torch_function",
-    "_C._has_torch_function_unary",
     "_C._is_torch_function_mode_enabled",
-    "_C._len_torch_dispatch_stack",
-    "_C._nn._parse_to",
-    "autograd.forward_ad._current_level",
-    "autograd.graph.increment_version",
-    "cuda.get_per_process_memory_fraction",
     "jit._builtins._register_builtin",
     "overrides.handle_torch_function",
 )
+
+
+def require_cuda(torch: Any) -> None:
+    if torch.version.hip:
+        raise UnrecognizedError("it is built for ROCm")
+    if not torch.version.cuda:
+        raise UnrecognizedError("it is built without CUDA")
 
 
 class TorchAdapter(Adapter):
@@ -47,255 +54,86 @@ class TorchAdapter(Adapter):
 
     def __init__(self, module: Any, copier: Copier) -> None:
         super().__init__(module, copier)
-        self._cuda = Cuda(module)
+        require_cuda(module)
         require_version("torch", module.__version__)
+        require_engine()
         require(module, *_SEAMS)
         self._torch = module
         self._plain = module.Tensor, module.nn.Parameter
-        self._from_numpy = module.from_numpy
-        self._keys: dict[bool, int] = {}  # A plain tensor's dispatch keys, by its `is_cpu`.
+        self._listener = Listener(self, copier, self._find_owner)
+        self._has_limit = True
 
     def patch(self) -> None:
         torch = self._torch
-        methods: dict[str, Any] = {
-            "to": self._to,
-            "cuda": self._to_cuda,
-            "cpu": self._to_cpu,
-            "copy_": self._copy,
-        }
-        for name, ours in methods.items():
-            self.wrap(torch.Tensor, name, partial(self._wrap_method, ours))
+        hide_from_compiler(torch, Listener.ask, Listener.note)
+        for name in _METHODS:
+            loader.engine().wrap_method(torch._C.TensorBase, name, self._listener, name == "copy_")
         for name in "as_tensor", "tensor", "asarray":
             self.wrap(torch, name, self._wrap_constructor)
         self.wrap(torch, "from_numpy", self._wrap_from_numpy)
+        for name in filter(partial(hasattr, torch._C), _EMPTY_CACHE):
+            self.wrap(torch._C, name, lambda stock: StandIn(torch, stock, self.emptying(stock)))
+
+    def remove(self) -> None:
+        loader.engine().unwrap_methods(self._listener)
+        super().remove()
 
     def cap(self, context: Context) -> int | None:
-        return self._cuda.room(context)
+        cuda, device = self._torch.cuda, context.device
+        if not (self._has_limit and cuda.is_initialized()):
+            return None
+        try:
+            fraction = self._memory_fraction(device.ordinal)
+        except RuntimeError as error:  # A pluggable allocator, such as RMM, has no such limit.
+            reraise_interrupt(error)
+            self._has_limit = False
+            return None
+        if fraction >= 1:
+            return None
+        return int(fraction * device.total - cuda.memory_reserved(device.ordinal))
 
-    # The wrappers
+    def _memory_fraction(self, ordinal: int) -> float:
+        native, cuda = self._torch._C, self._torch.cuda
+        if ordinal == native._cuda_getDevice():  # Every large upload comes here.
+            return float(native._cuda_getMemoryFraction(ordinal))
+        if ordinal >= cuda.device_count():
+            return 1.0
+        with cuda.device(ordinal):  # Some versions would leave that device current.
+            return float(native._cuda_getMemoryFraction(ordinal))
 
-    def _wrap_method(self, ours: Callable[..., Any], stock: Callable[..., Tensor]) -> Any:
-        torch, plain = self._torch, self._plain
-        overridden, strided, dtype = torch._C._has_torch_function_unary, torch.strided, torch.dtype
-        at_rest, moves = self.copier.at_rest, ours in (self._to, self._to_cuda)
-
-        def method(tensor: Tensor, /, *args: Any, **options: Any) -> Tensor:
-            # This spells out `_is_noticed`, since a model makes such calls by the thousand.
-            if (
-                (args and type(args[0]) is dtype)
-                or type(tensor) not in plain
-                or overridden(tensor)
-                or tensor.layout is not strided
-                or (tensor.nbytes < costs.SMALLEST and not traffic.profiling)
-            ):
-                return stock(tensor, *args, **options)
-            if moves and (rest := at_rest(tensor.nbytes)) is not None and tensor.is_cpu:
-                if (result := stock(tensor, *args, **options)) is not tensor:
-                    rest.repeat(tensor.nbytes)
-                return result
-            return _choose(ours, partial(stock, tensor, *args, **options), tensor, args, options)
-
-        return MethodStandIn(self._torch, stock, method)
+    def _find_owner(self, source: Any) -> tuple[object, Span] | None:
+        if type(source) in self._plain:
+            return owner_of_storage(source.untyped_storage())
+        return find_array_owner(source)
 
     def _wrap_constructor(self, stock: Callable[..., Tensor]) -> Any:
-        ours = partial(self._construct, stock.__name__)
-        # `torch.tensor` warns when it is given a tensor.
-        tensors_taken = () if stock.__name__ == "tensor" else self._plain
-        in_a_mode = self._torch._C._is_torch_function_mode_enabled
+        torch, listener, call_naming = self._torch, self._listener, loader.engine().call_naming
+        in_a_mode = torch._C._is_torch_function_mode_enabled
 
         def construct(*args: Any, **options: Any) -> Tensor:
             if in_a_mode():  # The mode must get the very object that `torch` now has by this name.
-                return self._torch.overrides.handle_torch_function(stand_in, (), *args, **options)
-            data = args[0] if len(args) == 1 else None
-            if "device" not in options:  # Nothing goes to a device, but a large array is linked.
-                noticed = isinstance(data, np.ndarray) and data.nbytes >= costs.SMALLEST
-            elif isinstance(data, np.ndarray):
-                noticed = is_noticed(data.nbytes)
-            else:
-                noticed = type(data) in tensors_taken and self._is_noticed(data)
-            if not noticed:
-                return stock(*args, **options)
-            return _choose(ours, partial(stock, data, **options), data, (), options)
+                return torch.overrides.handle_torch_function(stand_in, (), *args, **options)
+            data = args[0] if args else None
+            tensor = call_naming(listener, data, stock, args, options)
+            if isinstance(data, np.ndarray) and data.nbytes >= rules.SMALLEST:
+                examine(partial(self._link, tensor, data), None)
+            return tensor
 
-        stand_in = StandIn(self._torch, stock, construct)
+        stand_in = StandIn(torch, stock, construct)
         return stand_in
 
     def _wrap_from_numpy(self, stock: Callable[..., Tensor]) -> Any:
         def from_numpy(*args: Any, **options: Any) -> Tensor:
             tensor = stock(*args, **options)
-            if (nbytes := args[0].nbytes) < costs.SMALLEST or self.copier.at_rest(nbytes):
-                return tensor
-            return examine(partial(self._linked, tensor, args[0]), tensor)
+            if args[0].nbytes >= rules.SMALLEST:
+                examine(partial(self._link, tensor, args[0]), None)
+            return tensor
 
         return StandIn(self._torch, stock, from_numpy)
 
-    def _linked(self, tensor: Tensor, a: Array) -> Tensor:
+    def _link(self, tensor: Tensor, a: Array) -> None:
         """Tie a tensor to the ndarray under it, so that its uploads count for that one's owner."""
-        plain = self._is_noticed(tensor) and self._is_unwatched()
-        if plain and tensor.is_cpu and tensor.data_ptr() == address(a):
+        torch = self._torch
+        is_unseen = type(tensor) is torch.Tensor and not torch._C._is_torch_function_mode_enabled()
+        if is_unseen and tensor.is_cpu and tensor.data_ptr() == address(a):
             tensors.link(tensor, *owner_of(a))
-        return tensor
-
-    def _is_noticed(self, tensor: Any) -> bool:
-        if type(tensor) not in self._plain or self._torch._C._has_torch_function_unary(tensor):
-            return False
-        return tensor.layout is self._torch.strided and is_noticed(tensor.nbytes)
-
-    # Each of these takes the arguments of one stock call, and returns what to do about it.
-
-    def _to(
-        self, stock: Stock, tensor: Tensor, *args: Any, copy: Any = False, **options: Any
-    ) -> Stock:
-        if self._torch._C._has_torch_function((*args, *options.values())):  # As in `to(subclass)`.
-            return stock
-        device, dtype, non_blocking, form = self._torch._C._nn._parse_to(*args, **options)
-        if device is None or type(copy) is not bool:
-            return stock
-        return self._move(stock, tensor, device, dtype, non_blocking, form)
-
-    def _to_cuda(
-        self,
-        stock: Stock,
-        tensor: Tensor,
-        device: Any = None,
-        non_blocking: Any = False,
-        *,
-        memory_format: Any = None,
-    ) -> Stock:
-        if type(non_blocking) is not bool or not self._cuda.is_device(
-            to := self._cuda.named(device)
-        ):
-            return stock
-        return self._move(stock, tensor, to, None, non_blocking, memory_format)
-
-    def _to_cpu(self, stock: Stock, tensor: Tensor, *, memory_format: Any = None) -> Stock:
-        return self._move(stock, tensor, self._torch.device("cpu"), None, False, memory_format)
-
-    def _move(
-        self, stock: Stock, tensor: Tensor, device: Any, dtype: Any, non_blocking: bool, form: Any
-    ) -> Stock:
-        cuda = self._cuda
-        is_upload = cuda.is_device(device)
-        if (cuda.ordinal(tensor) is None) != is_upload:
-            return stock
-        options = {"device": device, "dtype": dtype, "memory_format": form}
-
-        def upload(copy: Upload) -> Tensor:
-            return send(
-                self._cuda, copy, tensor, lambda: cuda.empty_like(tensor, **options), non_blocking
-            )
-
-        def download(copy: Download) -> Tensor:
-            # PyTorch gives a non-blocking download a result in pinned memory.
-            if non_blocking or dtype not in (None, tensor.dtype):
-                raise DeclinedError
-            result = cuda.empty_like(tensor, **options)
-            ask_for_huge_pages(start := result.data_ptr(), start + result.nbytes)
-            return fetch(self._cuda, copy, tensor, result, new=True)
-
-        if is_upload:
-            return self._plan("upload", tensor, upload, stock) if tensor.is_cpu else stock
-        return self._plan("download", tensor, download, stock) if device.type == "cpu" else stock
-
-    def _copy(
-        self, stock: Stock, target: Tensor, other: Tensor, non_blocking: Any = False
-    ) -> Stock:
-        if type(non_blocking) is not bool or not self._is_noticed(other):
-            return stock
-        to, of = self._cuda.ordinal(target), self._cuda.ordinal(other)
-
-        def check() -> None:
-            if not self._is_plain(target):
-                raise DeclinedError
-            forbidden = target.is_inference() and not self._torch.is_inference_mode_enabled()
-            if forbidden or target.shape != other.shape or dense_axes(target) is None:
-                raise DeclinedError
-
-        def upload(copy: Upload) -> Tensor:
-            check()
-            return self._written(send(self._cuda, copy, other, lambda: target, non_blocking))
-
-        def download(copy: Download) -> Tensor:
-            check()
-            if target.dtype != other.dtype:
-                raise DeclinedError
-            return self._written(fetch(self._cuda, copy, other, target, new=False))
-
-        if to is not None and of is None and other.is_cpu:
-            return self._plan("upload", other, upload, stock)
-        if of is not None and to is None and target.is_cpu:
-            return self._plan("download", other, download, stock)
-        return stock
-
-    def _written(self, tensor: Tensor) -> Tensor:
-        """Autograd must learn of the write, in case it has saved the old values."""
-        if not tensor.is_inference():
-            self._torch.autograd.graph.increment_version(tensor)
-        return tensor
-
-    def _construct(
-        self, name: str, stock: Stock, data: Any, *, dtype: Any = None, device: Any = None
-    ) -> Stock:
-        torch, is_array = self._torch, isinstance(data, np.ndarray)
-        if device is None or not self._cuda.is_device(device := torch.device(device)):
-            return (lambda: self._linked(stock(), data)) if is_array else stock
-        if not is_array:
-            moves = data.is_cpu and not data.requires_grad
-            return self._move(stock, data, device, dtype, False, None) if moves else stock
-        a = np.asarray(data)
-        if name == "as_tensor" and not a.flags.writeable and self._is_unwatched():
-            self._from_numpy(a)  # This gives PyTorch's warning, which comes only once in a process.
-
-        def upload(copy: Upload) -> Tensor:
-            if not self._is_unwatched():
-                raise DeclinedError
-            # This refuses what stock would. The alias is writable, so it draws no warning.
-            tensor = self._from_numpy(array_at(address(a), a.shape, a.strides, a.dtype))
-            allocate = partial(self._cuda.empty_like, tensor, device=device, dtype=dtype)
-            return send(self._cuda, copy, tensor, allocate, non_blocking=False)
-
-        return partial(self.upload, a, upload, stock)
-
-    def _plan(
-        self, direction: Direction, source: Tensor, ours: Callable[[Any], Tensor], stock: Stock
-    ) -> Stock:
-        if source.nbytes < costs.SMALLEST:
-            return partial(self.copier.leave, self, direction, source.nbytes, stock, Reason.SMALL)
-        if not self._is_plain(source):  # It may have no memory to look at.
-            return partial(self.copier.leave, self, direction, source.nbytes, stock)
-        if direction == "download":
-            return partial(self.copier.download, self, source.nbytes, ours, stock)
-        owner, bounds = owner_of_storage(source.untyped_storage())
-        found = Source(owner, bounds, tensors.extent_of(source), source.nbytes)
-        return partial(self.copier.upload, self, found, ours, stock)
-
-    # What cannot be matched
-
-    def _is_unwatched(self) -> bool:
-        torch = self._torch
-        return not (
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._get_tracing_state()
-            or torch._C._are_functorch_transforms_active()
-            or torch.autograd.forward_ad._current_level >= 0
-        )
-
-    def _is_plain(self, tensor: Tensor) -> bool:
-        """Whether a copy from or to it would only move bytes, and those bytes exist."""
-        torch = self._torch
-        if (tensor.requires_grad and torch.is_grad_enabled()) or not self._is_unwatched():
-            return False
-        # Each special kind of tensor, such as a conjugated or a nested one, has its own key.
-        if (plain := self._keys.get(tensor.is_cpu)) is None:
-            with torch.inference_mode(False):
-                sample = torch.empty(0, device=tensor.device)
-            plain = self._keys[tensor.is_cpu] = torch._C._dispatch_keys(sample).raw_repr()
-        is_special = torch._C._dispatch_keys(tensor).raw_repr() & ~plain
-        return not is_special and tensors.fits_its_storage(tensor)
-
-
-def _choose(
-    plan: Callable[..., Stock], stock: Stock, first: Any, args: Any, options: dict[str, Any]
-) -> Tensor:
-    """A bad argument makes `plan` fail, and the stock call then judges it."""
-    return guarded(lambda stock: plan(stock, first, *args, **options)(), stock)

@@ -2,15 +2,22 @@
 
 PyTorch keeps sets of its functions, made before or after the patch, and looks both the wrappers and
 the originals up in them. With plain wrappers, `with torch.device(...)` would stop applying to
-`torch.tensor`, and FX would not know `Tensor.to` for a method.
+`torch.tensor`.
 """
 
-import types
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 _registered: list[object] = []  # TorchScript knows these by their ids, which must stay theirs.
+
+
+def hide_from_compiler(torch: Any, *functions: Callable[..., Any]) -> None:
+    """Otherwise `torch.compile` would compile these and their callees, if eager code ran them."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
 
 
 class StandIn:
@@ -19,11 +26,7 @@ class StandIn:
     def __init__(self, torch: Any, stock: Callable[..., Any], call: Callable[..., Any]) -> None:
         self._stock = stock
         self._call = call
-        # Otherwise `torch.compile` would compile these by themselves, when eager code calls them.
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for function in call, MethodStandIn.__get__:
-            frames.set_code_exec_strategy(function.__code__, skip)
+        hide_from_compiler(torch, call)
         if (operator := torch.jit._builtins._find_builtin(stock)) is not None:
             _registered.append(self)
             torch.jit._builtins._register_builtin(self, operator)
@@ -49,11 +52,6 @@ class StandIn:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._stock)
-
-
-class MethodStandIn(StandIn):
-    def __get__(self, tensor: object, kind: type | None = None) -> Any:
-        return self if tensor is None else types.MethodType(self, tensor)
 
 
 # AOTAutograd caches a graph on disk only if it finds this name for the class of each function.

@@ -17,7 +17,7 @@ from memotable.cache.stats import Counters
 from memotable.fork import after_fork
 from memotable.interrupts import Guard, ignoring
 from memotable.locks import short_lock
-from memotable.traffic import Reason
+from memotable.traffic import DriverCounts, Reason
 
 if sys.platform == "linux":
     import fcntl
@@ -46,12 +46,19 @@ class LineRecord(ctypes.Structure):
     )
 
 
+class CountsRecord(ctypes.Structure):
+    """What the interposer of one process has counted by itself."""
+
+    _fields_ = (("process", ctypes.c_int64), ("counts", DriverCounts))
+
+
 class _Records(ctypes.Structure):
     """Pages that nobody touches take no memory."""
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("last_process", "tables_used", "lines_used")),
-        ("incomplete", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("counts_used", "incomplete")),
+        ("counts", CountsRecord * (1 << 16)),
         ("tables", TableRecord * (1 << 17)),
         ("lines", LineRecord * (1 << 18)),
     )
@@ -134,6 +141,11 @@ class Ledger:
             self.note("line", [index, label])
         return record or LineRecord()
 
+    def new_counts(self, so_far: Any) -> Any:
+        record = self._allocate("counts")[1] or CountsRecord()
+        record.counts = so_far
+        return record.counts
+
     def note(self, kind: str, value: object) -> None:
         line = json.dumps([kind, value]).encode() + b"\n"
         self._attempt(lambda fd: os.write(fd, line))
@@ -172,6 +184,10 @@ class Ledger:
     def tables(self, start: int = 0) -> list[TableRecord]:
         tables: list[TableRecord] = self._records.tables[start : self._records.tables_used]
         return tables
+
+    def counts(self) -> list[CountsRecord]:
+        counts: list[CountsRecord] = self._records.counts[: self._records.counts_used]
+        return counts
 
     def line(self, index: int) -> LineRecord:
         record: LineRecord = self._records.lines[index]

@@ -27,7 +27,7 @@ class Member:
         self._undo.callback(lru_listeners.remove, self.recorder.record_table)
         configure_default_table(self._set_up)
         self._undo.callback(configure_default_table, id)
-        traffic.profiling = settings.profile
+        traffic.set_profiling(settings.profile)
         # The default table, so that the program's own calls share its entries and its limit.
         self._undo.push(hook.install_lazily(default_table, settings.libraries))
         _member = self
@@ -43,7 +43,7 @@ class Member:
     def leave(self) -> None:
         global _member
         _member = None
-        traffic.profiling = False
+        traffic.set_profiling(False)
         self._undo.close()
 
 

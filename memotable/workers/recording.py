@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from memotable.cache.stats import Counters
-from memotable.traffic import Line, Reason, Row, make_row, traffic
+from memotable.traffic import Line, Reason, Row, driver_rows, make_row, traffic
 from memotable.weak import OrderedWeakSet
 from memotable.workers.ledger import Ledger
 
@@ -30,6 +30,7 @@ class Recorder:
         """Only a worker does this. The main process reads its own traffic directly."""
         if (ledger := self._ledger) is not None:
             traffic.new_line = lambda *label: _RecordedLine(ledger, label)
+            traffic.count_in(ledger.new_counts(traffic.driver_counts()))
             traffic.left_alone = _RecordedCauses(ledger, traffic.left_alone)
 
     def disown(self) -> None:
@@ -49,10 +50,6 @@ class _RecordedLine(Line):
 
     def add(self, nbytes: int, seconds: float, spared: int, reason: Reason | None) -> None:
         super().add(nbytes, seconds, spared, reason)
-        self._publish()
-
-    def retract(self, nbytes: int) -> None:
-        super().retract(nbytes)
         self._publish()
 
     def _publish(self) -> None:
@@ -84,3 +81,5 @@ def recorded_rows(ledger: Ledger) -> Iterator[tuple[int, Row]]:
         line.reasons = dict(zip(Reason, record.reasons, strict=True))
         if line.calls:
             yield record.process, make_row(place, caller, library, direction, [line])
+    for counted in ledger.counts():
+        yield from ((counted.process, row) for row in driver_rows(counted.counts))

@@ -10,7 +10,7 @@ from memotable.diagnostics.transfers import combine, describe_time, format_secon
 from memotable.interrupts import ignoring
 from memotable.settings import default_backend_name, default_mode
 from memotable.sizes import format_size
-from memotable.traffic import Row, traffic
+from memotable.traffic import Row, pinned_bytes, traffic
 from memotable.workers.ledger import open_ledger
 from memotable.workers.recording import recorded_rows
 from memotable.workers.run import Run
@@ -36,7 +36,9 @@ class Summary:
         if why_unhooked is not None:
             self._left_alone.add(("the main process", why_unhooked))
         self._unhooked: Counter[str] = Counter()
+        self._pinned = pinned_bytes(traffic.driver_counts())
         if (ledger := self._ledger) is not None:
+            self._pinned += sum(pinned_bytes(record.counts) for record in ledger.counts())
             counters += [(r.process, r) for r in ledger.tables() if r.process != ledger.process]
             rows += recorded_rows(ledger)
             self._left_alone |= set(map(tuple, ledger.notes("left alone")))
@@ -58,6 +60,8 @@ class Summary:
             yield f"{which} {describe_time(list(self._rows.values()), self._seconds, 'run')}"
             if not self._run.profile:
                 yield from self._reasons()
+        if self._pinned:
+            yield f"the driver copied {format_size(self._pinned)} of pinned memory, at full speed"
         for library, cause in sorted(self._left_alone):
             yield f"left {library} alone: {printable(cause)}"
         for cause, number in self._unhooked.items():
@@ -78,7 +82,7 @@ class Summary:
         )
 
     def _why_no_request(self) -> str:
-        if self.rows:
+        if self.rows or self._pinned:
             return "nothing was cached"
         if default_backend_name() == "emulated":
             return "on the emulated backend there is nothing to hook"

@@ -1,29 +1,58 @@
 """The adapters run against the real libraries: on the GPU, or else on their CPU builds.
 
-There the emulator takes any host pointer for a device's, and `stand_ins` names the devices.
+There the emulator takes any host pointer for a device's. `test_on_fake_driver.py` has the tests of
+the interposer's part that need no GPU.
 """
 
 import contextlib
 
 import pytest
 
-from memotable.hook import Hook
+import memotable
+from memotable.hook import Hook, start_interposer, stop_interposer
 from memotable.traffic import traffic
 
 
 @pytest.fixture
-def hooking(table, clock, slow_link):
+def hooking(table, fresh_traffic, hashing_pays):
     """`with hooking("torch"):` patches that library for `table`, also on the emulator."""
 
     @contextlib.contextmanager
     def hooking(library):
         hook = Hook(lambda: table, [library])
         try:
-            if "the hook supports" in (cause := traffic.left_alone.get(library, "")):
+            cause = traffic.left_alone.get(library, "")
+            if "the hook supports" in cause or "needs the copy engine" in cause:
                 pytest.skip(f"the adapter is off: {cause}")
             assert [each.name for each in hook.copier.libraries] == [library], traffic.left_alone
+            assert table.backend.name == "emulated" or start_interposer() is None
+            hook.copier.start()
             yield table
         finally:
+            stop_interposer()
             hook.remove()
 
     return hooking
+
+
+@pytest.fixture
+def stock_calls(monkeypatch):
+    """CuPy's own upload cannot run on the emulator, so this stands in for it."""
+    calls = []
+
+    def array(*args, **options):
+        calls.append((args[1:], options))
+        return "left to CuPy"
+
+    monkeypatch.setattr(pytest.importorskip("cupy")._core, "array", array)
+    return calls
+
+
+@pytest.fixture
+def hooked_cupy(stock_calls, emulator, fresh_traffic):
+    """A table on the emulator, which the real `cupy.asarray` uploads through."""
+    with memotable.MemoTable(backend=emulator) as table:
+        hook = Hook(lambda: table, ["cupy"])
+        hook.copier.start()
+        yield table
+        hook.remove()

@@ -1,30 +1,24 @@
-"""The hook's decisions, on the real `cupy` package with an emulated device under the table."""
+"""CuPy's adapter, on the real `cupy` package with an emulated device under the table."""
 
 import pickle
-import threading
 import weakref
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from support import KiB, MiB, random
 
 import memotable
-from memotable.cache.stats import Waste
 from memotable.device import stages
 from memotable.frameworks.base import Cap
-from memotable.hook import Hook, costs
-from memotable.hook.admission import AdmissionFilter
-from memotable.host.memory import extent
+from memotable.hook import Hook
 from memotable.resources import DriverResource, TrackingResource
 from memotable.testing import EmulatedBackend
-from memotable.traffic import Line, traffic
+from memotable.traffic import traffic
 
 cupy = pytest.importorskip("cupy")
 imported_earlier = cupy.asarray
 STOCK = "left to CuPy"
-LINK = costs._LINK
-pytestmark = pytest.mark.usefixtures("slow_link", "clock")
+pytestmark = pytest.mark.usefixtures("hashing_pays", "fresh_traffic")
 
 
 def hook_cupy(table):
@@ -34,23 +28,8 @@ def hook_cupy(table):
 
 
 @pytest.fixture
-def stock_calls(monkeypatch):
-    calls = []
-
-    def array(*args, **options):
-        calls.append((args[1:], options))
-        return STOCK
-
-    monkeypatch.setattr(cupy._core, "array", array)
-    return calls
-
-
-@pytest.fixture
-def hooked(stock_calls, emulator):
-    with memotable.MemoTable(backend=emulator) as table:
-        hook = hook_cupy(table)
-        yield table
-        hook.remove()
+def hooked(hooked_cupy):
+    return hooked_cupy
 
 
 @pytest.mark.parametrize("name", ["array", "asarray", "asanyarray", "imported earlier"])
@@ -63,191 +42,10 @@ def test_an_array_is_cached_once_it_is_seen_again(hooked, name):
     assert (len(hooked), hooked.stats().hits, hooked.stats().bytes_uploaded) == (1, 1, 2 * MiB)
 
 
-def test_a_loop_over_a_large_array_is_mirrored_from_its_second_batch(hooked):
-    x = random(64 * MiB).reshape(64, -1)
-    for batch in [*x, *x, x[3, ::-1], x[:2].T]:
-        np.testing.assert_array_equal(cupy.asarray(batch), batch)
-    stats = hooked.stats()
-    assert (stats.bytes_uploaded, stats.peak_bytes, len(hooked)) == (65 * MiB, 64 * MiB, 1)
-    assert hooked.report(holders=False).to_dict()["waste"] == []
-
-
-def test_the_parts_of_a_small_array_are_mirrored_only_once_they_repeat(hooked):
-    x, entries = random(4 * MiB).reshape(4, -1), []
-    for _ in range(3):
-        for batch in x:
-            cupy.asarray(batch)
-        entries.append(len(hooked))
-    assert (entries, hooked.stats().hits) == ([0, 1, 1], 4)
-
-
-def test_thousands_of_separate_batches_are_all_recognized():
-    admission, memory = AdmissionFilter(Waste(), threading.RLock()), random(4608 * 256)
-    owners = [extent(part) for part in memory.reshape(4608, -1)]
-    admitted = [
-        sum(admission.admit(owner, owner, MiB, Line()) for owner in owners) for _ in range(2)
-    ]
-    assert admitted == [0, 4608]
-
-
-@pytest.fixture
-def rates_of_a_gpu(slow_link, monkeypatch):
-    monkeypatch.setattr(costs, "_LINK", LINK)
-
-
-@pytest.mark.parametrize(
-    ("cores", "mib", "gains"),
-    [
-        (16, 1, False),
-        (16, 4, False),
-        (2, 32, False),
-        pytest.param(16, 32, True, marks=pytest.mark.native),
-    ],
-)
-def test_with_digests_alone_only_batches_that_gain_are_cached(
-    hooked, no_watch, rates_of_a_gpu, monkeypatch, cores, mib, gains
-):
-    monkeypatch.setattr(costs, "usable_cores", lambda: cores)
-    x = random(2 * mib * MiB).reshape(2, -1)
-    for batch in [*x, *x, *x]:
-        np.testing.assert_array_equal(cupy.asarray(batch), batch)
-    stats = hooked.stats()
-    assert [n > 0 for n in (stats.hits, stats.bytes_hashed, stats.peak_bytes)] == [gains] * 3
-
-
-@pytest.mark.watch
-def test_with_a_watch_small_batches_are_cached_whatever_hashing_costs(hooked, rates_of_a_gpu):
-    x = random(MiB)
-    for _ in range(3):
-        cupy.asarray(x)
-    assert hooked.stats().hits == 1
-
-
-def test_a_sample_is_never_proof(hooked):
-    x = random(MiB)
-    for i in range(6):
-        x[1] = i  # between the sampled elements
-        np.testing.assert_array_equal(cupy.asarray(x), x)
-    assert hooked.stats().refreshes == 4
-
-
-def test_an_array_rewritten_each_time_is_never_cached(hooked):
-    x = random(MiB)
-    for _ in range(5):
-        x += 1
-        np.testing.assert_array_equal(cupy.asarray(x), x)
-    assert hooked.stats().peak_bytes == 0
-
-
-@pytest.mark.parametrize(("profiling", "looks"), [(False, range(30)), (True, [200])])
-def test_a_resting_line_is_seldom_looked_up_yet_fully_counted(
-    hooked, monkeypatch, profiling, looks
-):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    monkeypatch.setattr(traffic, "profiling", profiling)
-    x, line, looked = random(MiB), Line(), []
-    monkeypatch.setattr(traffic, "line", lambda *_: looked.append(1) or line)
-    for _ in range(200):
-        x += 1
-        cupy.asarray(x)
-    assert (line.calls, line.nbytes, len(looked) in looks) == (200, 200 * MiB, True)
-
-
-def test_a_size_rests_when_all_its_lines_do(hooked, monkeypatch):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    monkeypatch.setattr(traffic, "line", find := Mock(wraps=traffic.line))
-    cupy.asarray(x := random(MiB))  # This line never runs again.
-    for _ in range(400):
-        x += 1
-        cupy.asarray(x)
-        x += 1
-        cupy.asarray(x)
-    calls = [row["calls"] for row in traffic.rows()]
-    assert (len(calls), sum(calls), find.call_count < 150) == (3, 801, True)
-
-
-@pytest.mark.watch
-@pytest.mark.parametrize("start", [0, 100])
-@pytest.mark.parametrize(("refills", "size"), [(2, MiB), (4, MiB), (8, 2 * MiB)])
-def test_a_line_that_can_gain_ends_the_rest_of_its_size(hooked, monkeypatch, refills, size, start):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    rewritten, steady, hits = random(size), random(size), []
-    for step in range(600):
-        for _ in range(refills):
-            rewritten += 1
-            cupy.asarray(rewritten)
-        if step >= start:
-            cupy.asarray(steady)
-        hits.append(hooked.stats().hits)
-    assert hits[-1] - hits[-151] == 150
-
-
-@pytest.mark.watch
-@pytest.mark.parametrize("hits_every", [50, 600])
-def test_an_entry_that_is_seldom_hit_lets_its_size_rest(hooked, monkeypatch, hits_every):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    rewritten, steady = random(MiB), random(MiB)
-    for _ in range(3):
-        cupy.asarray(steady)
-    monkeypatch.setattr(traffic, "line", find := Mock(wraps=traffic.line))
-    for step in range(600):
-        rewritten += 1
-        cupy.asarray(rewritten if step % hits_every else steady)
-    assert (len(hooked), find.call_count < 100) == (1, True)
-
-
-@pytest.mark.watch
-def test_a_run_of_hits_keeps_its_size_awake_through_a_run_of_refills(hooked, monkeypatch):
-    """Training batches are new each time, and those for validation are kept."""
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    rewritten, steady = random(MiB), random(MiB)
-    for _ in range(5):
-        for _ in range(30):
-            cupy.asarray(steady)
-        for _ in range(100):
-            rewritten += 1
-            cupy.asarray(rewritten)
-    assert hooked.stats().hits == 148
-
-
-def test_a_profile_finds_every_line_even_if_its_size_was_resting(hooked, monkeypatch):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    x = random(MiB)
-    for _ in range(150):
-        x += 1
-        cupy.asarray(x)
-    monkeypatch.setattr(traffic, "profiling", True)
-    cupy.asarray(x)
-    assert sorted(row["calls"] for row in traffic.rows()) == [1, 150]
-
-
 def test_snippets_with_one_name_have_their_own_lines(hooked):
     for blank in 1, 5:
         exec("\n" * blank + "cupy.asarray(x)", {"cupy": cupy, "x": random(MiB)})
     assert sorted(row["line"] for row in traffic.rows()) == ["<string>:2", "<string>:6"]
-
-
-@pytest.mark.watch
-def test_another_line_with_arrays_of_the_same_size_does_not_rest(hooked, monkeypatch):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
-    rewritten, steady = random(MiB), random(MiB)
-    for _ in range(100):
-        rewritten += 1
-        cupy.asarray(rewritten)
-        cupy.asarray(steady)
-    assert sorted((row["calls"], row["hits"]) for row in traffic.rows()) == [(100, 0), (100, 98)]
-
-
-def test_only_lines_that_never_gain_are_waste(hooked):
-    reused, rewritten = [random(MiB) for _ in range(3)], random(MiB)
-    for _ in range(4):
-        rewritten += 1
-        for a in reused:
-            cupy.asarray(a)
-        cupy.asarray(rewritten)
-    [row] = hooked.report(holders=False).to_dict()["waste"]
-    assert (row["uploads"], row["nbytes"], row["cause"]) == (4, 4 * MiB, "new or rewritten")
-    assert row["site"].startswith(__file__)
 
 
 def test_the_tables_resource_serves_entries_but_not_results(stock_calls, emulator):
@@ -258,16 +56,6 @@ def test_the_tables_resource_serves_entries_but_not_results(stock_calls, emulato
     hook.remove()
     np.testing.assert_array_equal(results, [x] * 3)
     assert (tracker.allocations, table.stats().hits) == (1, 1)
-
-
-def test_temporaries_that_look_alike_are_admitted_ever_less_often(hooked):
-    memory, admitted = bytearray(MiB), 0
-    for _ in range(200):
-        temporary = np.frombuffer(memory, np.int32)
-        cupy.asarray(temporary)
-        admitted += len(hooked)
-        del temporary
-    assert 0 < admitted <= 8
 
 
 @pytest.mark.parametrize(
@@ -301,11 +89,11 @@ def test_cupy_gets_the_arguments_unchanged(hooked, stock_calls):
 def test_locked_sources_captures_and_own_contexts_go_to_cupy(hooked, emulator):
     x = random(MiB)
     with memotable.pinned(x, backend=emulator):
-        assert cupy.asarray(x) is STOCK
+        assert cupy.asarray(x) == STOCK
     with emulator.capture(emulator.create_stream()):
-        assert cupy.asarray(x) is STOCK
+        assert cupy.asarray(x) == STOCK
     with emulator.use_context(emulator.create_context()):
-        assert cupy.asarray(x) is STOCK
+        assert cupy.asarray(x) == STOCK
     np.testing.assert_array_equal(cupy.asarray(x), x)
 
 
@@ -317,10 +105,10 @@ def test_the_public_names_are_hooked_if_cupy_changes_inside(monkeypatch, emulato
     try:
         assert cupy._core.array is core
         assert cupy.asarray(x, "f8", "C").dtype == cupy.array(x, "f8", True).dtype == "f8"
-        assert cupy.asanyarray([1]) is STOCK
+        assert cupy.asanyarray([1]) == STOCK
     finally:
         hook.remove()
-    assert cupy.asarray(x) is STOCK
+    assert cupy.asarray(x) == STOCK
 
 
 @pytest.fixture
@@ -381,6 +169,7 @@ def test_an_allocator_does_not_climb_the_ladder_inside_a_climb(small):
 
 
 def test_removal_leaves_the_users_allocator_and_cupys_functions(stock_calls, emulator):
+    empty = cupy.cuda.MemoryPool.free_all_blocks
     before = cupy.cuda.get_allocator(), cupy._core.array, cupy.cuda.set_allocator
     hook = hook_cupy(memotable.MemoTable(backend=emulator))
     kept = cupy._core.array
@@ -388,9 +177,9 @@ def test_removal_leaves_the_users_allocator_and_cupys_functions(stock_calls, emu
     hook.remove()
     mine = active_allocator()
     cupy.cuda.set_allocator(before[0])
-    assert mine is len
+    assert (mine is len, cupy.cuda.MemoryPool.free_all_blocks is empty) == (True, True)
     assert (cupy._core.array, cupy.cuda.set_allocator) == before[1:]
-    assert kept(random(MiB)) is STOCK
+    assert kept(random(MiB)) == STOCK
 
 
 @pytest.mark.parametrize("kind", ["memmap", "DataFrame", "Series", "DataArray"])
@@ -414,7 +203,7 @@ def test_labelled_arrays_that_expose_no_memory_go_to_cupy(hooked):
     pandas, x = pytest.importorskip("pandas"), random(2 * MiB)
     mixed, nullable = pandas.DataFrame({"a": x, "b": x / 2}), pandas.Series(x, dtype="Int32")
     assert [cupy.asarray(mixed), cupy.asarray(nullable)] == [STOCK] * 2
-    assert cupy.asarray(pandas.Series(x), "f4") is STOCK
+    assert cupy.asarray(pandas.Series(x), "f4") == STOCK
 
 
 def test_many_axes_and_a_dtypes_spelling_are_kept(hooked):
@@ -428,50 +217,16 @@ def test_the_patched_functions_can_be_pickled(hooked):
     assert pickle.loads(pickle.dumps(patched)) == patched
 
 
-@pytest.mark.parametrize("view", [lambda a: a, lambda a: a.T], ids=["C", "F"])
-def test_set_hits_and_sees_a_change(hooked, view):
-    x = random(MiB).reshape(512, -1)
-    target = view(hooked.asarray(np.zeros_like(x)))
-    hooked.clear()
-    for _ in range(3):
-        cupy.ndarray.set(target, x)
-    assert hooked.stats().hits == 1
-    x[100, 100] = 1234
-    cupy.ndarray.set(target, arr=x)
-    np.testing.assert_array_equal(target, x)
-
-
-@pytest.mark.parametrize("view", [lambda a: a, lambda a: a.T, lambda a: a[::2]])
-@pytest.mark.parametrize("order", "CFa")
-def test_get_takes_the_engine(hooked, view, order):
-    x = random(2 * MiB).reshape(512, -1)
-    source, expected = view(hooked.asarray(x)), np.array(view(x), order=order.upper())
-    result = cupy.ndarray.get(source, order=order)
-    np.testing.assert_array_equal(result, expected, strict=True)
-    assert (result.strides, result.flags.owndata) == (expected.strides, True)
-    out = np.empty_like(expected)
-    assert cupy.ndarray.get(source, out=out) is out
-    np.testing.assert_array_equal(out, expected)
-    assert hooked.stats().bytes_downloaded == 2 * expected.nbytes
-
-
-@pytest.mark.parametrize("dtype", [">i4", ">i2,<i2"])
-def test_get_and_set_swap_no_bytes(hooked, dtype):
-    x = random(2 * MiB)
-    array, out = hooked.asarray(x).view(dtype), np.empty_like(x.view(dtype))
-    for result in cupy.ndarray.get(array), cupy.ndarray.get(array, out=out):
-        assert (result.dtype, result.tobytes() == x.tobytes()) == (dtype, True)
-    cupy.ndarray.set(array, x[::-1].view(dtype))
-    np.testing.assert_array_equal(array.view(x.dtype), x[::-1])
-
-
-def test_a_download_into_a_trusted_array_is_noticed(stock_calls, emulator):
-    x, table = random(2 * MiB), memotable.MemoTable(backend=emulator, validate="trust")
-    hook = hook_cupy(table)
-    table.shared(x)
-    cupy.ndarray.get(table.asarray(np.zeros(MiB // 4, x.dtype)), out=x[: MiB // 4])
-    hook.remove()
-    np.testing.assert_array_equal(table.shared(x), x)
+@pytest.mark.parametrize("kind", ["MemoryPool", "MemoryAsyncPool"])
+def test_emptying_a_pool_releases_the_hooks_entries_but_reclaim_does_not(hooked, kind):
+    """The call is given no pool, so that CuPy's own part fails before it needs a GPU."""
+    pool = getattr(cupy.cuda, kind)
+    by_hook, explicit = random(MiB), random(MiB, seed=1)
+    cupy.asarray(by_hook), cupy.asarray(by_hook), hooked.asarray(explicit)
+    for package, kept in ("memotable.frameworks", True), ("program", False):
+        with pytest.raises(TypeError):
+            exec("pool.free_all_blocks(None)", {"__name__": package, "pool": pool})
+        assert (by_hook in hooked, explicit in hooked) == (kept, True)
 
 
 def test_the_pools_limit_holds_for_the_pool_and_the_table_together(hooked, monkeypatch):

@@ -10,7 +10,7 @@ from support import GiB, MiB, host, random
 
 import memotable
 
-pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("slow_link", "clock")]
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("hashing_pays", "fresh_traffic")]
 cupy = pytest.importorskip("cupy")
 
 DTYPES = ["?", "i1", "u2", ">i4", "i8", "f2", "f4", ">f8", "c8", "i4,f8", "M8[s]"]
@@ -96,15 +96,41 @@ def test_set_and_get_agree(dtype, host_view, device_view, order):
         assert [[copied(call) for call in calls] for _ in range(3)] == [expected] * 3
 
 
-@pytest.mark.watch
-def test_a_pipeline_through_the_host_sends_its_array_twice_in_all():
-    x = random(8 * MiB)
-    y = x
+@pytest.mark.native
+def test_set_hits_and_sees_a_change_and_get_is_counted():
+    x = random(4 * MiB)
+    target = cupy.empty_like(x)
     with memotable.install() as table:
-        for _ in range(6):
-            y = (cupy.asarray(y) + 1).get()
-        assert table.stats().bytes_uploaded == 2 * x.nbytes
-    np.testing.assert_array_equal(y, x + 6)
+        for _ in range(3):
+            target.set(x)
+        x[100] = 1234
+        target.set(arr=x)
+        np.testing.assert_array_equal(target.get(), x)
+        assert (table.stats().hits, table.stats().bytes_downloaded) == (1, x.nbytes)
+
+
+def test_free_all_blocks_releases_the_hooks_entries():
+    x = random(4 * MiB)
+    with memotable.install() as table:
+        cupy.asarray(x), cupy.asarray(x)
+        table.reclaim()
+        assert len(table) == 1
+        cupy.get_default_memory_pool().free_all_blocks()
+        assert len(table) == 0
+
+
+@pytest.mark.native
+def test_a_download_into_a_registered_inner_row_shows_in_the_next_upload():
+    rows = np.ones((2048, 4096), np.float32)
+    row = rows[1001]
+    with memotable.install():
+        cupy.cuda.runtime.hostRegister(row.ctypes.data, row.nbytes, 0)
+        try:
+            for step in range(5):
+                cupy.full(row.shape, step, np.float32).get(out=row)
+                assert (cupy.asarray(rows)[1001] == step).all()
+        finally:
+            cupy.cuda.runtime.hostUnregister(row.ctypes.data)
 
 
 def test_a_pools_limit_holds_for_the_pool_and_the_table_together():

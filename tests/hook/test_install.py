@@ -6,7 +6,6 @@ import sys
 import threading
 
 import pytest
-from stand_ins import TorchOnCpu
 from support import ROOT, MiB, random, run_python
 
 import memotable
@@ -15,6 +14,8 @@ from memotable.hook.adapter import TESTED_VERSIONS, guarded
 from memotable.hook.imports import ImportWatcher
 from memotable.settings import parse_libraries
 from memotable.traffic import traffic
+
+native = pytest.mark.native
 
 
 def test_installations_nest_and_race(backend):
@@ -64,7 +65,8 @@ def test_bad_libraries_are_named(monkeypatch):
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch, clock):
+def as_on_a_gpu(monkeypatch, fresh_traffic):
+    monkeypatch.setattr(hook, "start_interposer", lambda: None)
     monkeypatch.setattr(hook._Target, "is_emulated", lambda self: False)
     yield
     memotable.uninstall()
@@ -109,7 +111,7 @@ def test_a_table_that_cannot_be_made_leaves_the_program_to_run(as_on_a_gpu, monk
     [
         ("cupy", "cupy.cuda.memory", "_set_thread_local_allocator"),
         ("jax", "jax._src.pjit", "_get_fastpath_data"),
-        ("numba", "numba.cuda.cudadrv.driver", "host_to_device"),
+        pytest.param("numba", "numba.cuda.cudadrv.driver", "host_to_device", marks=native),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
@@ -122,6 +124,7 @@ def test_an_unknown_version_is_left_alone(as_on_a_gpu, monkeypatch, library, mod
     assert hook.why_left_alone(library) == traffic.left_alone[library]
 
 
+@native
 @pytest.mark.parametrize("version", ["0.0.9", "99.0.0"])
 @pytest.mark.parametrize("package", TESTED_VERSIONS)
 @pytest.mark.filterwarnings("ignore")
@@ -129,7 +132,7 @@ def test_only_tested_versions_are_hooked(as_on_a_gpu, monkeypatch, package, vers
     module, library = pytest.importorskip(package.replace("-", "_")), package.partition("-")[0]
     importlib.import_module(hook._MODULES[library])
     if package == "torch":
-        monkeypatch.setattr("memotable.hook.torch.Cuda", TorchOnCpu)
+        monkeypatch.setattr("memotable.hook.torch.require_cuda", id)
     assert hook.why_left_alone(library) is None
     monkeypatch.setattr(module, "__version__", version)
     with memotable.install():
@@ -167,14 +170,14 @@ def test_the_librarys_own_error_comes_out_of_one_call():
 def test_a_patch_that_fails_half_way_is_undone(as_on_a_gpu, monkeypatch):
     cupy = pytest.importorskip("cupy")
     stock = cupy._core.array, cupy.cuda.get_allocator()
-    monkeypatch.setattr("memotable.hook.cupy.CupyAdapter._wrap_get", None)
+    monkeypatch.setattr("memotable.hook.cupy.CupyAdapter.emptying", None)
     with memotable.install(libraries=["cupy"]):
         assert (cupy._core.array, cupy.cuda.memory.get_allocator()) == stock
         assert "hooking it failed: TypeError" in traffic.left_alone["cupy"]
     assert hook.why_left_alone("cupy") == traffic.left_alone["cupy"]
 
 
-@pytest.mark.parametrize("library", ["cupy", "jax", "numba.cuda"])
+@pytest.mark.parametrize("library", ["cupy", "jax", pytest.param("numba.cuda", marks=native)])
 def test_installing_imports_no_library_and_each_is_patched_when_it_comes(library):
     if importlib.util.find_spec(library.partition(".")[0]) is None:
         pytest.skip(f"needs {library}")
@@ -184,7 +187,7 @@ def test_installing_imports_no_library_and_each_is_patched_when_it_comes(library
 
         warnings.simplefilter("ignore")
         vars(numpy).setdefault("row_stack", numpy.vstack)
-        hook._Target.is_emulated = lambda self: False
+        hook._Target.is_emulated, hook.start_interposer = lambda self: False, lambda: None
         memotable.install()
         print([name for name in hook.LIBRARIES if name in sys.modules])
         import {library}

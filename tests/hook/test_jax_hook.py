@@ -13,8 +13,8 @@ from signals import count_points
 from support import MiB, random, why_no_cuda
 
 import memotable
-from memotable.hook import costs, jax_arrays
 from memotable.hook import jax as adapter
+from memotable.hook import jax_arrays, rules
 from memotable.traffic import Reason, traffic
 
 jax = pytest.importorskip("jax")
@@ -30,7 +30,8 @@ def hooked(hooking, monkeypatch):
     if not GPU:
         monkeypatch.setattr(jax_arrays, "is_cuda", lambda device: True)
     monkeypatch.setattr(adapter, "SMALLEST", MiB)
-    monkeypatch.setattr(adapter, "SURE_WIN", MiB)
+    monkeypatch.setattr(adapter, "SMALLEST_UNCACHED", MiB)
+    monkeypatch.setattr(rules, "engine_helps", lambda: True)
     monkeypatch.setattr(adapter, "is_ready_within", lambda a, _: a.block_until_ready() is a)
     return lambda: hooking("jax")
 
@@ -141,7 +142,7 @@ def test_small_operands_of_every_kind_work(hooked, monkeypatch):
         "memotable.hook.jax.JaxAdapter._only_narrows",
         "memotable.hook.jax.JaxAdapter._can_fetch",
         "memotable.hook.jax_arrays.CompileBudget.note_upload",
-        "memotable.hook.adapter.Source",
+        "memotable.hook.copies.owner_of",
         "memotable.traffic.Traffic.line",
         "memotable.traffic.Line.add",
     ],
@@ -289,23 +290,22 @@ def test_a_busy_device_keeps_jaxs_own_copy(hooked, monkeypatch):
     assert row["reason"] == Reason.OVERLAPPED.value[0]
 
 
-def test_ever_new_shapes_are_soon_left_to_jax(hooked, monkeypatch, clock):
+def test_ever_new_shapes_are_soon_left_to_jax(hooked, monkeypatch):
     shapes, zeros, x = [], jax_arrays.zeros, random(4 * MiB, "f4")
 
     def compiling(shape, *rest):
         shapes.append(shape)
-        clock.now += 0.06
         return zeros(shape, *rest)
 
     monkeypatch.setattr(jax_arrays, "zeros", compiling)
     with hooked():
         for n in range(x.size - 40, x.size):
             np.testing.assert_array_equal(jax.device_put(x[:n]), x[:n])
-    assert len(shapes) == 2
+    assert len(shapes) == 4
 
 
 def test_a_download_that_jax_has_begun_is_not_made_twice(hooked, monkeypatch):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+    monkeypatch.setattr(rules, "engine_helps", lambda: False)
     array = jnp.ones(MiB)
     with hooked() as table:
         assert (jax.device_get(array).all(), table.stats().bytes_downloaded) == (True, 0)

@@ -1,24 +1,23 @@
-"""Hooked Numba against stock Numba."""
+"""Hooked Numba against stock Numba, on a GPU."""
 
 import warnings
 
 import numpy as np
 import pytest
-from stand_ins import numba_on_cpu
-from support import MiB, random, why_no_cuda
+from support import MiB, random
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     cuda = pytest.importorskip("numba.cuda")
-pytestmark = pytest.mark.filterwarnings("ignore::numba.cuda.core.errors.NumbaPerformanceWarning")
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.filterwarnings("ignore::numba.cuda.core.errors.NumbaPerformanceWarning"),
+]
 
 
 @pytest.fixture
-def add(monkeypatch):
+def add():
     """Launches a kernel that adds its second argument to its first."""
-    if why_no_cuda():
-        launch = numba_on_cpu(monkeypatch)
-        return lambda total, term: launch(lambda a, b: np.add(a, b, out=a), total, term)
 
     @cuda.jit
     def kernel(total, term):
@@ -86,24 +85,13 @@ def test_to_device_hits_and_sees_a_change(hooked):
         assert table.stats().bytes_downloaded == 3 * x.nbytes
 
 
-@pytest.mark.watch
-def test_a_download_that_is_uploaded_again_is_remembered(hooked, add):
-    total, term = np.zeros(MiB, np.int32), cuda.to_device(x := random(4 * MiB))
-    with hooked() as table:
-        for _ in range(6):
-            add(on_device := cuda.to_device(total), term)
-            total = on_device.copy_to_host()
-        assert (table.stats().bytes_uploaded, table.stats().hits) == (2 * x.nbytes, 4)
-    np.testing.assert_array_equal(total, 6 * x)
-
-
-def test_a_kernels_host_arrays_take_the_engine_both_ways(hooked, add):
+def test_a_kernels_host_arrays_are_counted_both_ways(hooked, add):
     total, term = np.zeros(MiB, np.int32), random(4 * MiB)
     with hooked() as table:
         for _ in range(6):
             add(total, term)
         stats = table.stats()
-    assert stats.bytes_uploaded == stats.bytes_downloaded == 12 * term.nbytes
+    assert stats.bytes_uploaded + stats.bytes_saved == stats.bytes_downloaded == 12 * term.nbytes
     np.testing.assert_array_equal(total, 6 * term)
 
 
@@ -144,7 +132,6 @@ def test_numba_still_warns_of_host_arrays(hooked, add):
     assert len(expected) == 2
 
 
-@pytest.mark.cuda
 def test_streams_and_pinned_arrays_keep_their_order(hooked, controls):
     x, stream = random(4 * MiB), cuda.stream()
     pinned, target = cuda.pinned_array_like(x), cuda.device_array_like(x)

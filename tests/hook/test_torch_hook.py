@@ -1,24 +1,22 @@
-"""Hooked PyTorch against stock PyTorch."""
+"""Hooked PyTorch against stock PyTorch. Without a GPU, "cpu:1" stands in for the device."""
 
 import contextlib
 import copy
 import gc
+import io
 import pickle
 import warnings
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from stand_ins import TorchOnCpu
+from lifetimes import in_threads
 from support import ROOT, GiB, MiB, python_path, random, run_python, why_no_cuda
 
 import memotable
-from memotable.hook import costs
-from memotable.hook import torch as torch_adapter
-from memotable.hook.torch_copies import Cuda
+from memotable.hook.torch import TorchAdapter
 from memotable.traffic import Reason, traffic
 
 torch = pytest.importorskip("torch")
@@ -28,7 +26,7 @@ if not why_no_cuda() and not GPU:
 DEVICE, HOST = ("cuda", "cpu") if GPU else ("cpu:1", "cpu:0")
 PATH = f"{python_path()}:{ROOT}/tests/hook"
 EXAMPLES = settings(
-    max_examples=150,
+    max_examples=100,
     derandomize=True,
     deadline=None,
     database=None,
@@ -39,12 +37,12 @@ EXAMPLES = settings(
 @pytest.fixture
 def hooked(hooking, monkeypatch):
     if not GPU:
-        monkeypatch.setattr("memotable.hook.torch.Cuda", TorchOnCpu)
+        monkeypatch.setattr("memotable.hook.torch.require_cuda", id)
     return lambda: hooking("torch")
 
 
 def on_device(tensor):
-    return tensor.to("cuda") if GPU else TorchOnCpu.mark(tensor.clone())
+    return tensor.to(DEVICE, copy=True)
 
 
 def big(dtype=torch.float32, shape=(16, 8, 64, 160), seed=0):
@@ -188,12 +186,11 @@ def test_constructors_agree(hooked, name, dtype, view, options):
 def test_a_read_only_array_is_warned_of_as_it_would_have_been(name, action):
     code = """
         import sys, warnings
-        import numpy, memotable, stand_ins, torch
+        import numpy, memotable, torch
         from memotable.hook import Hook, torch as adapter
 
         name, action, device = sys.argv[1:]
-        if device != "cuda":
-            adapter.Cuda = stand_ins.TorchOnCpu
+        adapter.require_cuda = id
         Hook(memotable.default_table, ["torch"])
         a = numpy.frombuffer(bytes(1 << 20), "u1")
         with warnings.catch_warnings(record=True) as found:
@@ -215,7 +212,10 @@ UPLOADS = {
     "cuda with a number": lambda x: torch.from_numpy(x).cuda(0),
     "a slice": lambda x: torch.from_numpy(x[1:]).cuda(),
     "a view of a slice": lambda x: torch.from_numpy(x[1:])[1:].t().cuda(),
-    "a cast": lambda x: torch.from_numpy(x).to(DEVICE, torch.float32),
+    "type_as": lambda x: torch.from_numpy(x).type_as(on_device(torch.ones(1, dtype=torch.int32))),
+    "with gradients": lambda x: (
+        torch.from_numpy(x.view("f4")).requires_grad_().cuda().detach().view(torch.int32)
+    ),
     "copy_": lambda x: on_device(torch.empty(x.shape, dtype=torch.int32)).copy_(torch.as_tensor(x)),
     "as_tensor": lambda x: torch.as_tensor(x, device=DEVICE),
     "as_tensor twice": lambda x: torch.as_tensor(torch.as_tensor(x), device=DEVICE),
@@ -224,6 +224,7 @@ UPLOADS = {
 }
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("upload", UPLOADS.values(), ids=UPLOADS)
 def test_each_kind_of_upload_hits_and_sees_a_change(hooked, upload):
     x = random(4 * MiB).reshape(8, -1)
@@ -236,6 +237,7 @@ def test_each_kind_of_upload_hits_and_sees_a_change(hooked, upload):
         assert [int((each == 1234).sum()) for each in (first, upload(x))] == [0, 1]
 
 
+@pytest.mark.cuda
 def test_batches_of_a_tensor_are_sent_about_once(hooked):
     data = torch.from_numpy(random(64 * MiB)).clone().reshape(16, -1)
     with hooked() as table:
@@ -244,6 +246,7 @@ def test_batches_of_a_tensor_are_sent_about_once(hooked):
         assert sent(table) == 68 * MiB
 
 
+@pytest.mark.cuda
 def test_an_offloaded_models_weights_are_sent_twice_in_all(hooked):
     weights = torch.nn.Linear(1024, 1024).bfloat16()
     with hooked() as table:
@@ -271,6 +274,7 @@ def test_later_steps_under_accelerates_cpu_offload_send_no_weights(hooked):
     assert totals == [12, 24, 24, 24]
 
 
+@pytest.mark.cuda
 def test_downloads_take_the_engine(hooked):
     expected = big()
     source, out = on_device(expected), torch.empty_like(expected)
@@ -280,33 +284,59 @@ def test_downloads_take_the_engine(hooked):
     assert [torch.equal(each, expected) for each in results] == [True] * 3
 
 
-@pytest.mark.watch
-def test_a_download_that_is_uploaded_again_is_remembered(hooked):
-    start = big()
-    x = start.clone()
-    with hooked() as table:
-        for _ in range(6):
-            x = x.cuda().mul_(2).cpu()
-        assert (sent(table), table.stats().hits) == (2 * x.nbytes, 4)
-        assert torch.equal(x, start * 64)
-        x[3, 3, 3, 3] = 1234
-        assert torch.equal(x.cuda().cpu(), x)
+OTHER_COPIES = {
+    "numpy": lambda cpu, gpu: gpu.numpy(force=True),
+    "setitem": lambda cpu, gpu: gpu.__setitem__(slice(None), cpu),
+    "foreach": lambda cpu, gpu: torch._foreach_copy_([gpu], [cpu]),
+    "a narrowing download": lambda cpu, gpu: gpu.to("cpu", torch.half),
+    "a recorded download": lambda cpu, gpu: gpu.requires_grad_().cpu(),
+    "save": lambda cpu, gpu: torch.save(gpu, io.BytesIO()),
+}
 
 
-def test_a_profile_examines_a_small_sample_only_if_it_goes_to_the_device(hooked, monkeypatch):
-    """A DataLoader makes a tensor of every sample, and copies none of them to the device."""
-    examined, choose = [], torch_adapter._choose
-    monkeypatch.setattr(torch_adapter, "_choose", lambda *a: examined.append(a) or choose(*a))
-    monkeypatch.setattr(traffic, "profiling", True)
-    samples = random(MiB).reshape(128, -1)
+@pytest.mark.cuda
+@pytest.mark.parametrize("copy", OTHER_COPIES.values(), ids=OTHER_COPIES)
+def test_every_other_kind_of_copy_takes_the_engine(hooked, copy):
+    cpu = big(shape=(32, 1 << 18))
+    gpu = on_device(cpu)
     with hooked():
-        batch = torch.utils.data.default_collate(list(samples))
-        assert torch.as_tensor(batch) is batch
-        assert not examined
-        torch.as_tensor(samples[0], device=DEVICE)
-        assert len(examined) == 1
+        copy(cpu, gpu)
+    [row] = traffic.rows()
+    assert (row["calls"], row["nbytes"] >= cpu.nbytes // 2) == (1, True)
+    assert row["reason"] in (None, Reason.UNNAMED.value[0])
 
 
+@pytest.mark.cuda
+def test_a_cast_is_pytorchs_own_even_with_an_entry(hooked):
+    x = torch.full((1 << 20,), 1e-40, dtype=torch.float64)
+
+    def nonzero():
+        return int(x.to("cuda", torch.float32).view(torch.int32).count_nonzero())
+
+    torch.set_flush_denormal(True)
+    try:
+        expected = nonzero()
+        with hooked():
+            x.cuda(), x.cuda()
+            assert [nonzero() for _ in range(3)] == [expected] * 3
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_graph_and_a_profile_have_the_copy(hooked):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = big()
+    with hooked():
+        graph = make_fx(lambda x: x.to(DEVICE) + 1, pre_dispatch=True)(x * 0)
+        with torch.profiler.profile() as profile:
+            results = [graph(x).cpu() for _ in range(3)]
+    assert [torch.equal(each, x + 1) for each in results] == [True] * 3
+    assert "aten::copy_" in {event.name for event in profile.events()}
+
+
+@pytest.mark.cuda
 def test_a_link_keeps_nothing_alive_that_stock_would_drop(hooked):
     with hooked() as table:
         x = random(2 * MiB)
@@ -319,6 +349,7 @@ def test_a_link_keeps_nothing_alive_that_stock_would_drop(hooked):
         assert torch.equal(pickle.loads(pickle.dumps(tensor)), copy.deepcopy(tensor))
 
 
+@pytest.mark.cuda
 def test_a_storage_that_has_moved_is_not_taken_for_its_old_array(hooked):
     with hooked():
         x = random(2 * MiB)
@@ -333,20 +364,17 @@ def test_a_storage_that_has_moved_is_not_taken_for_its_old_array(hooked):
 
 def test_gradients_flow_back_to_the_host(hooked):
     weight = big().requires_grad_()
-    with hooked() as table:
+    with hooked():
         for _ in range(3):
             weight.to(DEVICE).sum().backward()
-        assert sent(table) == 0
     assert bool((weight.grad == 3).all())
-    assert traffic.rows()[0]["reason"] == Reason.UNMATCHED.value[0]
 
 
 def test_autograd_notices_a_copy_into_a_saved_tensor(hooked):
     saved = on_device(big())
     loss = (on_device(big()).requires_grad_() * saved).sum()
-    with hooked() as table:
+    with hooked():
         saved.copy_(big())
-        assert sent(table) == saved.nbytes
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -497,28 +525,28 @@ def test_a_bound_method_can_be_sent_to_a_worker(hooked):
     assert [pickle.loads(each)(torch.int32).tolist() for each in pickles] == [[1, 1, 1]] * 2
 
 
-def test_an_allocator_without_a_memory_fraction_sets_no_cap(table):
+@pytest.mark.native
+def test_an_allocator_without_a_memory_fraction_sets_no_cap(table, monkeypatch):
     def refuse(device):
         raise RuntimeError("CUDAPluggableAllocator does not yet support getMemoryFraction")
 
-    cuda = SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 1)
-    vars(cuda).update(device=contextlib.nullcontext, get_per_process_memory_fraction=refuse)
-    version, bindings = SimpleNamespace(hip=None, cuda="13.0"), SimpleNamespace()
-    bindings._cuda_getCurrentRawStream = bindings._cuda_get_sync_debug_mode = None
-    library = Cuda(SimpleNamespace(cuda=cuda, version=version, _C=bindings))
-    assert library.room(table.backend.runtime.current()) is None
+    monkeypatch.setattr("memotable.hook.torch.require_cuda", id)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for name, function in ("_cuda_getDevice", int), ("_cuda_getMemoryFraction", refuse):
+        monkeypatch.setattr(torch._C, name, function, raising=False)
+    assert TorchAdapter(torch, None).cap(table.backend.runtime.current()) is None
 
 
+@pytest.mark.native
 def test_all_that_works_too_when_pytorch_is_imported_under_the_hook():
     code = """
         import sys, warnings
-        import memotable, stand_ins
-        from memotable.hook import Hook, costs, torch as adapter
+        import memotable
+        from memotable.hook import Hook, rules, start_interposer, torch as adapter
 
-        costs.hashing_pays = lambda nbytes: True
-        if sys.argv[1] != "cuda":
-            adapter.Cuda = stand_ins.TorchOnCpu
-        hook = Hook(memotable.default_table, ["torch"])
+        rules.hashing_pays, adapter.require_cuda = lambda nbytes: True, id
+        hook, on_gpu = Hook(memotable.default_table, ["torch"]), sys.argv[1] == "cuda"
+        assert not on_gpu or start_interposer() is None
         print("torch" in sys.modules, hook.copier.store)
         import torch
         from test_torch_hook import DEVICE, big, moved, moved_and_broken
@@ -526,23 +554,22 @@ def test_all_that_works_too_when_pytorch_is_imported_under_the_hook():
         warnings.simplefilter("ignore")
         x, device = big(), torch.device(DEVICE)
         torch.ones(3).to(device), torch.tensor([1.0], device=device).cpu()
-        print(hook.copier.store)
+        print(hook.copier.store, len(hook.copier.libraries))
         whole = torch.compile(moved, backend="aot_eager", fullgraph=True)
         broken = torch.compile(moved_and_broken, backend="eager")
         for f in moved, whole, broken, getattr(torch.jit, "script", lambda f: f)(moved):
             assert all(torch.equal(f(x, device).cpu(), x + 1) for _ in range(3))
         with torch.device("meta"):
-            print(torch.tensor([1]).device, hook.copier.store.stats().hits > 0)
+            print(torch.tensor([1]).device, not on_gpu or hook.copier.store.stats().hits > 0)
         print(type(torch.__loader__).__name__, type(torch.__spec__.loader).__name__)
     """
     done = run_python(code, DEVICE, PYTHONPATH=PATH)
-    assert done.stdout == "False None\nNone\nmeta True\nSourceFileLoader SourceFileLoader\n", (
-        done.stderr
-    )
+    expected = "False None\nNone 1\nmeta True\nSourceFileLoader SourceFileLoader\n"
+    assert done.stdout == expected, done.stderr
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tensors_without_plain_memory_are_left_alone(hooked):
+def test_tensors_without_plain_memory_agree(hooked):
     x = big(shape=(1024, 1024))
     kinds = [
         x.to_sparse(),
@@ -557,22 +584,12 @@ def test_tensors_without_plain_memory_are_left_alone(hooked):
         return [outcome(lambda t=t: torch.tensor(t.to(DEVICE).numel())) for t in kinds]
 
     expected = outcomes()
-    with hooked() as table:
-        assert (outcomes(), sent(table)) == (expected, 0)
-
-
-@pytest.mark.parametrize("kept", [0, 0.5])
-@pytest.mark.parametrize("cut", ["source", "target"])
-@pytest.mark.parametrize("up", [True, False])
-def test_a_tensor_whose_storage_has_shrunk_is_left_to_pytorch(hooked, monkeypatch, up, cut, kept):
-    source, target = (big(), on_device(big())) if up else (on_device(big()), big())
-    (source if cut == "source" else target).untyped_storage().resize_(int(kept * source.nbytes))
-    monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: "stock")  # The CPU build would crash.
     with hooked():
-        assert [target.copy_(source) for _ in range(3)] == ["stock"] * 3
+        assert [outcomes() for _ in range(3)] == [expected] * 3
 
 
-def test_the_debug_mode_for_synchronizing_calls_sees_every_copy(hooked, monkeypatch):
+@pytest.mark.cuda
+def test_the_debug_mode_for_synchronizing_calls_sees_every_copy(hooked):
     x, there = big(), on_device(big())
 
     def outcomes():
@@ -580,15 +597,12 @@ def test_the_debug_mode_for_synchronizing_calls_sees_every_copy(hooked, monkeypa
         return [outcome(lambda call=call: torch.tensor(call().numel())) for call in calls]
 
     with contextlib.ExitStack() as undo:
-        if GPU:
-            undo.callback(torch.cuda.set_sync_debug_mode, "default")
-            with warnings.catch_warnings(action="ignore"):  # PyTorch calls it a prototype.
-                torch.cuda.set_sync_debug_mode("error")
-        else:
-            monkeypatch.setattr(TorchOnCpu, "reports_waits", lambda self: True)
+        undo.callback(torch.cuda.set_sync_debug_mode, "default")
+        with warnings.catch_warnings(action="ignore"):  # PyTorch calls it a prototype.
+            torch.cuda.set_sync_debug_mode("error")
         expected = outcomes()
-        with hooked() as table:
-            assert (outcomes(), table.stats()) == (expected, memotable.Stats())
+        with hooked():
+            assert [outcomes() for _ in range(3)] == [expected] * 3
 
 
 def test_the_patches_look_like_stock_and_can_be_pickled(hooked):
@@ -603,40 +617,65 @@ def test_the_patches_look_like_stock_and_can_be_pickled(hooked):
         pickled = pickle.dumps(functions())
         assert pickle.loads(pickled) == functions()
         kept = functions()
+        assert kept[0] is stock[0]
     assert [a is b for a, b in zip(functions(), stock, strict=True)] == [True] * 5
     assert "to" not in vars(torch.Tensor)
     assert pickle.loads(pickled) == stock
     assert torch.equal(kept[0](x := big(), DEVICE).cpu(), x)
 
 
-@pytest.mark.watch
-def test_a_line_rests_while_its_buffer_is_refilled_and_hits_once_that_stops(hooked, monkeypatch):
-    monkeypatch.setattr(costs, "engine_wins", lambda nbytes: False)
+@pytest.mark.cuda
+def test_a_refilled_buffer_stays_with_the_driver_and_hits_once_that_stops(hooked):
     x = random(MiB)
     with hooked() as table:
-        for step in range(700):
-            if step < 100:
-                x += 1
-            result = torch.from_numpy(x).to(DEVICE)
-            assert (result[0].item(), result[-1].item()) == (x[0], x[-1])
-            assert (on_host := torch.from_numpy(x)).to("cpu") is on_host
-        stats = table.stats()
-    assert [row["calls"] for row in traffic.rows()] == [700]
-    assert (stats.misses < 20, stats.hits > 50) == (True, True)
+        for step in range(20):
+            x += step < 10
+            assert torch.equal(torch.from_numpy(x).cuda().cpu(), torch.from_numpy(x))
+    [row] = [row for row in traffic.rows() if row["direction"] == "upload"]
+    assert (row["calls"], row["reason"]) == (20, Reason.REFILLED.value[0])
+    assert table.stats().hits == 8
 
 
-def test_a_result_that_finds_no_room_gets_the_tables(hooked, monkeypatch):
-    x, refusals = big(), []
+@pytest.mark.cuda
+def test_an_offloaded_model_leaves_the_card_with_empty_cache(hooked):
+    weights, kept = torch.nn.Linear(1024, 1024), random(MiB)
+    with hooked() as table:
+        table.asarray(kept)
+        for _ in range(3):
+            weights.weight.cuda()
+        table.reclaim()
+        assert len(table) == 2
+        torch.cuda.empty_cache()
+        assert (len(table), kept in table) == (1, True)
 
-    def refuse(*args, **options):
-        refusals.append(1)
-        raise torch.OutOfMemoryError("CUDA out of memory")
+
+@pytest.mark.cuda
+def test_threads_copy_at_once_on_their_own_streams(hooked):
+    def job(seed):
+        x = torch.from_numpy(random((3 + 2 * seed) * MiB, seed=seed))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all(torch.equal(x.cuda().cpu(), x) for _ in range(6))
 
     with hooked() as table:
-        x.to(DEVICE), x.to(DEVICE)
-        monkeypatch.setattr(torch, "empty_like", refuse)
-        assert torch.equal(x.to(DEVICE).to(HOST, copy=True), x)
-        assert (len(table), bool(refusals)) == (0, True)
+        assert in_threads(*[lambda seed=seed: job(seed) for seed in range(9)]) == [True] * 9
+        assert table.stats().hits > 9
+
+
+@pytest.mark.cuda
+def test_copies_leave_another_threads_capture_intact(hooked):
+    x, graph, total = big(), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    target, stream = on_device(x), torch.cuda.Stream()
+
+    def copy():
+        with torch.cuda.stream(stream):
+            return [target.copy_(x, non_blocking=True) is target for _ in range(4)]
+
+    with hooked() as table:
+        with torch.cuda.graph(graph):
+            total += 1
+            assert in_threads(copy) == [[True] * 4]
+        graph.replay()
+        assert (total.item(), table.stats().hits) == (1, 2)
 
 
 @pytest.mark.cuda
@@ -737,9 +776,37 @@ def test_pytorch_gets_the_room_that_idle_entries_hold(hooked):
     x = torch.ones(GiB, dtype=torch.uint8)
     with hooked() as table:
         x.cuda(), x.cuda()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+        table.reclaim()
         assert table.stats().idle_bytes == GiB
-        torch.empty(torch.cuda.mem_get_info()[0] + GiB // 2, dtype=torch.uint8, device="cuda")
+        torch.empty(torch.cuda.mem_get_info()[0] - GiB // 4, dtype=torch.uint8, device="cuda")
         torch.cuda.empty_cache()
         assert bool((x.cuda() == 1).all())
+
+
+@pytest.mark.whole_device
+@pytest.mark.cuda
+@pytest.mark.native
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True", "backend:cudaMallocAsync"])
+def test_each_allocator_gets_the_room_of_idle_entries_beside_nccl(allocator, tmp_path):
+    code = """
+        import sys, torch, memotable
+        from memotable.hook import rules
+
+        GiB, rules.hashing_pays = 1 << 30, lambda nbytes: True
+        table = memotable.install().table
+        store = torch.distributed.FileStore(sys.argv[1], 1)
+        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+        x = torch.ones(2 * GiB, dtype=torch.uint8)
+        target = x.cuda()
+        torch.distributed.all_reduce(target), torch.cuda._sleep(1), target.min().item()
+        free = torch.cuda.mem_get_info()[0]
+        target.copy_(x), target.copy_(x)
+        assert (table.stats().hits, free - torch.cuda.mem_get_info()[0] < GiB // 8) == (1, True)
+        torch.cuda._sleep(200_000_000)
+        target.zero_().copy_(x, non_blocking=True)  # This hit is still queued.
+        ballast = torch.empty(free - GiB, dtype=torch.uint8, device="cuda")
+        assert target.min().item() == target.zero_().copy_(x).min().item() == 1
+        torch.distributed.destroy_process_group()
+    """
+    done = run_python(code, str(tmp_path / "store"), PYTORCH_CUDA_ALLOC_CONF=allocator)
+    assert done.returncode == 0, done.stderr

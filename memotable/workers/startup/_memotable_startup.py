@@ -1,7 +1,7 @@
 """Joins a process to the run, once it has imported a GPU library or memotable.
 
-The main process and its workers all start here. Until then nothing is imported, so other programs
-pay next to nothing. It runs on Python 3.7 and later, and cannot count on memotable being installed.
+The main process and its workers all start here. Until then only the interposer is loaded, so other
+programs pay little. It runs on Python 3.7 and later, and cannot count on memotable being installed.
 """
 
 import atexit
@@ -91,6 +91,7 @@ class _Process:
         self._member: Any = None
         self._failure = "memotable's import hook did not see the library's import end"
         self.finder = _Finder(self.join)
+        self.why_not_interposed: str | None = None
 
     def join(self) -> None:
         """This runs inside the program's own import, which must not fail."""
@@ -123,15 +124,17 @@ class _Process:
             except Exception as error:
                 print(f"memotable: left {sys.executable} alone: {error}", file=sys.stderr)
             else:
-                finish(self._text, self._member, self._failure if is_unhooked else None, seconds)
+                cause = None if self._member else self.why_not_interposed
+                finish(self._text, self._member, self._failure if is_unhooked else cause, seconds)
 
 
-def start(our_imports: "type[OurImports]") -> None:
+def start(our_imports: "type[OurImports]", interpose: "Callable[[bool], str | None]") -> None:
     main = os.environ.pop("MEMOTABLE_MAIN", None)
     text = main or os.environ.get("MEMOTABLE_RUN")
     if not text:
         return
     process = _Process(text, bool(main), our_imports)
+    process.why_not_interposed = interpose(bool(main))
     if main:
         atexit.register(process.finish)  # Being the first to be registered, it runs last.
     if sys.modules.keys() & WATCHED:

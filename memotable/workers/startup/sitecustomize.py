@@ -8,7 +8,9 @@ import sys
 
 if sys.hexversion >= 0x03070000:
     __import__("_memotable_pythonpath").hide_folder()
-    __import__("_memotable_startup").start(__import__("_memotable_imports").OurImports)
+    __import__("_memotable_startup").start(
+        __import__("_memotable_imports").OurImports, __import__("_memotable_interposer").start
+    )
 
 # Step aside for the sitecustomize that this one hides. If there is none, `site` expects the error.
 _folder = os.path.dirname(os.path.abspath(__file__))

@@ -1,0 +1,100 @@
+"""The table's side of a wrapper that names an array to the interposer: see `_native/wrappers.c`.
+
+The library makes the whole call itself. If an upload of the named array's own bytes reaches the
+driver meanwhile, `ask` may serve it. `note` then records the call's copies for its line.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from memotable import events
+from memotable._native import loader
+from memotable.cache.calls import fill_bytes
+from memotable.cache.counting import count_download, count_uncached
+from memotable.device.context import Context
+from memotable.driver.base import LEGACY, PER_THREAD, Stream
+from memotable.hook.copier import Copier, Library
+from memotable.host import Span
+from memotable.interrupts import reraise_interrupt
+from memotable.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
+
+T = TypeVar("T")
+FindOwner = Callable[[Any], tuple[object, Span] | None]
+
+_NOT_THE_ENGINES = Reason.SMALL, Reason.PINNED, Reason.CAPTURED, Reason.NOT_LINEAR
+
+
+class Answer(NamedTuple):
+    is_served: bool
+    spared: int
+    reason: Reason | None
+    context: Context | None  # If this is set, the table has counted the upload.
+
+
+_UNAVAILABLE = Answer(False, 0, Reason.UNAVAILABLE, None)
+_UNASKED = Answer(False, 0, None, None)
+
+
+class Listener:
+    """`find_owner` gives a named object's owner and its addresses, or None. No error comes out."""
+
+    def __init__(self, library: Library, copier: Copier, find_owner: FindOwner) -> None:
+        self._library = library
+        self._copier = copier
+        self._find_owner = find_owner
+        self._call_naming = loader.engine().call_naming
+
+    def call(self, source: object, stock: Callable[..., T], /, *args: Any, **options: Any) -> T:
+        """Return `stock(*args, **options)`, whose upload may be of `source`."""
+        result: T = self._call_naming(self, source, stock, args, options)
+        return result
+
+    def naming_nothing(self, stock: Callable[..., T]) -> Callable[..., T]:
+        """A wrapper that only records the function's copies for the line that calls it."""
+        return lambda *args, **options: self._call_naming(self, None, stock, args, options)
+
+    def ask(self, source: Any, copy: tuple[int, int, int, int, int]) -> Answer:
+        start, nbytes, ptr, handle, stream_id = copy
+        copier = self._copier
+        try:
+            if (store := copier.open_store(self._library)) is None:
+                return _UNAVAILABLE
+            context = store.runtime.current()
+            owner, bounds = self._find_owner(source) or (None, (0, 0))
+            record = store.owners.get(id(owner))
+            reason: Reason | None = None
+            if not context.primary:
+                reason = Reason.UNMATCHED
+            elif not bounds[0] <= start <= bounds[1] - nbytes:
+                reason = Reason.TEMPORARY
+            elif record is None or record() is not owner:
+                reason = copier.rules.why_uncached(bounds, (start, start + nbytes), nbytes)
+            if reason is not None:
+                count_uncached(store, context, nbytes)
+                return Answer(False, 0, reason, context)
+            stream = LEGACY if handle < PER_THREAD else Stream(handle, None, -1 - stream_id)
+            filled = fill_bytes(store, context, owner, bounds, start, nbytes, ptr, stream)
+            reason = copier.rules.note_cached(owner, nbytes, filled)
+            return Answer(True, nbytes - filled.sent, reason, context)
+        except Exception as error:
+            reraise_interrupt(error)
+            events.trace("hook", "an upload is not cached after %s", repr(error))
+            return _UNAVAILABLE
+
+    def note(self, copied: tuple[int, int, int, float], answer: Answer | None) -> None:
+        direction, outcome, nbytes, seconds = copied
+        _, spared, reason, context = answer or _UNASKED
+        library, store = self._library, self._copier.store
+        reason = OUTCOMES[outcome] or reason
+        try:
+            traffic.line(library.name, DIRECTIONS[direction]).add(nbytes, seconds, spared, reason)
+            if store is None or store.closed or reason in _NOT_THE_ENGINES:
+                return
+            if context is None:
+                context = store.runtime.current()
+                (count_download if direction else count_uncached)(store, context, nbytes)
+            if not direction and library.cap(context) is not None:
+                store.enforce_caps()  # The library's own pool may just have grown.
+        except Exception as error:
+            reraise_interrupt(error)
+            events.trace("hook", "a copy is not counted after %s", repr(error))

@@ -1,0 +1,189 @@
+"""Which uploads get an entry. The rules count bytes and never time, so a run can be repeated.
+
+1. Small copies, and refilled buffers under 16 MiB, go to the driver, and the engine makes the
+   other pageable copies.
+2. An array gets an entry when some of its bytes come again, or from its second view if it has
+   64 MiB, unless a hit would have to hash it and that is slower than sending it.
+3. An entry earns the bytes that it spares, pays 3 for each byte first sent and 16 for each byte
+   rewritten, and is dropped when a rewrite leaves it four times its size in debt.
+4. A dropped entry's debt stops new entries of its size until uncached copies have repaid it, at 2%
+   of their bytes.
+5. The hook's idle entries go after ten seconds unused, and when the program empties its library's
+   pool.
+
+The interposer keeps the first rule (`_native/copies.c`), and the table the last. All of this is
+only advice, so threads share it without a lock. Hits are proved by the table.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Sized
+
+from memotable._native import loader
+from memotable._native.cores import usable_cores
+from memotable.cache.calls import Filled
+from memotable.cache.stats import NEW_OR_REWRITTEN, Site, call_site
+from memotable.cache.store import Store
+from memotable.detect.registry import registry
+from memotable.host import Span
+from memotable.host.mappings import backing
+from memotable.host.memory import bytes_at, overlap
+from memotable.sizes import MiB
+from memotable.traffic import Reason
+
+SMALLEST, LARGEST_REFILL = MiB, 16 * MiB
+LOOPED_OVER = 64 * MiB  # A second view of an owner this large is taken for a loop over it.
+# Making an entry takes about as long as three uploads, and the watch's page faults slow the
+# program's own writes by as much as sixteen.
+FIRST_SEND_COST, REWRITE_COST = 3, 16
+MAX_DEBT_IN_SIZES = 4
+REPAID_SHARE = 0.02
+# One thread hashes 4.5 GB/s, in pieces of 2 MiB, and the link carries 50.
+HASHING_PAYS_FROM_BYTES, HASHING_PAYS_FROM_CORES = 32 * MiB, 12
+
+_MAX_SIGHTINGS = 1 << 16
+_RECENT_UPLOADS = 8  # A buffer that has not come for this long has left the CPU's cache.
+_SAMPLED_WORDS = 16
+
+
+class _Sighting:
+    """What is known of an owner with no entry. It holds no reference to it, not even a weak one.
+
+    Temporaries reuse addresses, so a repeat must also match a few words of the first view.
+    """
+
+    __slots__ = ("first", "is_mapped", "number", "reached", "sample", "wasted")
+
+    def __init__(self, view: Span, sample: bytes) -> None:
+        self.first, self.sample = view, sample
+        self.reached = view  # All its views so far have lain between these addresses.
+        self.number = 0  # This is its last upload's place among all uploads.
+        self.is_mapped = False  # It is known to be mapped from a file, or shared.
+        self.wasted: list[tuple[Site, int]] = []  # These are taken back if it comes again.
+
+
+class _Account:
+    """The bytes that one owner's entries have earned and cost. It keeps no array alive."""
+
+    __slots__ = ("balance", "key", "mirrors", "nbytes", "size_class")
+
+    def __init__(self, key: int, mirrors: Sized, size_class: int) -> None:
+        self.key = key
+        self.mirrors = mirrors  # The table empties this when they go, for any reason.
+        self.size_class = size_class
+        self.balance = self.nbytes = 0
+
+
+class Rules:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._sightings: OrderedDict[Span, _Sighting] = OrderedDict()  # by their owners' bounds
+        self._uploads = 0
+        self._accounts: dict[int, _Account] = {}  # by their owners' ids
+        self._open: deque[_Account] = deque()
+        self._debts: defaultdict[int, float] = defaultdict(float)  # by the size's logarithm
+
+    def why_uncached(self, bounds: Span, view: Span, nbytes: int) -> Reason | None:
+        """For an upload whose owner has no entry: None if it is to get one."""
+        self._close_ended_accounts()
+        sighting, reason = self._look_at(bounds, view, nbytes)
+        size_class = nbytes.bit_length()
+        if debt := self._debts[size_class]:
+            self._debts[size_class] = max(debt - REPAID_SHARE * nbytes, 0)
+        if reason is not None:
+            sighting.wasted.append((site := call_site(), nbytes))
+            with self._store.lock:
+                self._store.waste.add(site, NEW_OR_REWRITTEN, nbytes)
+            return reason
+        with self._store.lock:
+            wasted, sighting.wasted = sighting.wasted, []
+            for site, earlier in wasted:
+                self._store.waste.retract(site, NEW_OR_REWRITTEN, earlier)
+        return Reason.NEVER_PAYS if debt else self._why_unwatched(sighting, bounds, nbytes)
+
+    def _look_at(self, bounds: Span, view: Span, nbytes: int) -> tuple[_Sighting, Reason | None]:
+        """The reason is None if the owner has come again."""
+        self._uploads += 1
+        sample, seen, reason = _sample(view), self._sightings.get(bounds), None
+        if seen is None or (view == seen.first and sample != seen.sample):
+            is_recent = seen is not None and self._uploads - seen.number <= _RECENT_UPLOADS
+            reason = Reason.REFILLED if is_recent and nbytes < LARGEST_REFILL else Reason.NEW
+            seen = self._sightings[bounds] = _Sighting(view, sample)
+            if len(self._sightings) > _MAX_SIGHTINGS:
+                self._sightings.popitem(last=False)
+        elif not overlap(view, seen.reached) and bounds[1] - bounds[0] < LOOPED_OVER:
+            seen.reached = min(view[0], seen.reached[0]), max(view[1], seen.reached[1])
+            reason = Reason.NEW
+        seen.number = self._uploads
+        return seen, reason
+
+    def _why_unwatched(self, sighting: _Sighting, bounds: Span, nbytes: int) -> Reason | None:
+        mode = self._store.validate
+        if mode not in ("auto", "digest") or hashing_pays(nbytes):
+            return None
+        if mode == "digest" or registry.start() is None:
+            return Reason.HASHING
+        if not sighting.is_mapped:
+            sighting.is_mapped = (kind := backing(bounds)) is not None and not kind.anonymous
+        return Reason.MAPPED if sighting.is_mapped else None
+
+    def note_cached(self, owner: object, nbytes: int, filled: Filled) -> Reason | None:
+        """Account for an upload through the table, and say why it sent anything."""
+        sent, changed, is_cached = filled
+        account = self._accounts.get(id(owner))
+        if account is None or not account.mirrors:
+            account = self._open_account(owner, nbytes)
+        account.balance += nbytes - sent
+        if not sent:
+            return None
+        if not changed:
+            account.balance -= FIRST_SEND_COST * sent
+            account.nbytes += sent
+            return Reason.FIRST if is_cached else Reason.NO_ROOM
+        account.balance -= REWRITE_COST * changed
+        if account.balance < -MAX_DEBT_IN_SIZES * max(account.nbytes, nbytes):
+            self._store.forget(owner)
+        return Reason.CHANGED
+
+    def _open_account(self, owner: object, nbytes: int) -> _Account:
+        record = self._store.owners.get(key := id(owner))
+        account = _Account(key, () if record is None else record.mirrors, nbytes.bit_length())
+        self._accounts[key] = account
+        self._open.append(account)
+        self._close_ended_accounts(skip=account)
+        return account
+
+    def _close_ended_accounts(self, skip: _Account | None = None) -> None:
+        """Look at the newest, which is the likeliest to be a temporary's, and at two in turn."""
+        for take in self._open.pop, self._open.popleft, self._open.popleft:
+            try:
+                account = take()
+            except IndexError:
+                return
+            if account.mirrors or account is skip:
+                self._open.append(account)
+                continue
+            self._debts[account.size_class] += max(-account.balance, 0)
+            if self._accounts.get(account.key) is account:
+                self._accounts.pop(account.key, None)
+
+
+def engine_helps() -> bool:
+    """One thread stages no faster than a library does."""
+    return not loader.why_unavailable() and usable_cores() > 1
+
+
+def hashing_pays(nbytes: int) -> bool:
+    """Whether a hit that must hash the array is quicker than the engine's upload of it."""
+    if nbytes < HASHING_PAYS_FROM_BYTES or loader.why_unavailable():
+        return False
+    return usable_cores() >= HASHING_PAYS_FROM_CORES and loader.hash_functions() is not None
+
+
+def _sample(view: Span) -> bytes:
+    """The rest of the view's owner must not be read: it may lie beyond the end of a file."""
+    start, stop = view
+    if stop - start < 8:
+        return b""
+    words = bytes_at(start, stop - (stop - start) % 8).cast("Q")
+    step = len(words) // _SAMPLED_WORDS | 1
+    return words[step // 2 :: step].tobytes()

@@ -1,0 +1,52 @@
+"""Turns the interposer on as a Python of the run starts, so that it also serves a program whose
+only CUDA code is in a C++ library. Importing the package would take far longer than this."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PathFinder: "Any" = sys.modules["_frozen_importlib_external"].PathFinder
+_PACKAGE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
+
+
+def start(is_main: bool) -> "str | None":
+    """Return why the interposer has stood aside, if it was tried and has."""
+    is_off = os.environ.get("MEMOTABLE_NATIVE") == "0"
+    is_off = is_off or os.environ.get("MEMOTABLE_BACKEND", "").strip().lower() == "emulated"
+    has_stable_abi = sys.hexversion >= 0x030B0000 and "t" not in getattr(sys, "abiflags", "t")
+    if is_off or not has_stable_abi or not (is_main or _has_this_memotable()):
+        return None
+    try:
+        engine, cores = _load("engine"), _load("cores")
+    except ImportError:  # The hook will meet the same error, and say so.
+        return None
+    if not os.environ.get("MEMOTABLE_RUN"):  # This run leaves child processes alone.
+        os.register_at_fork(after_in_child=engine.stop_interposer)
+    cause: str | None = engine.start_interposer(cores.core_limit())
+    return cause
+
+
+def _has_this_memotable() -> bool:
+    for finder in sys.meta_path:
+        spec = finder.find_spec("memotable", None) if hasattr(finder, "find_spec") else None
+        if spec is not None:
+            return os.path.realpath(os.path.dirname(spec.origin or "")) == os.path.realpath(
+                _PACKAGE
+            )
+    return False
+
+
+def _load(name: str) -> "Any":
+    """Load a module of `memotable._native`, and leave no trace of it in `sys.modules`."""
+    spec = _PathFinder.find_spec(f"memotable._native.{name}", [os.path.join(_PACKAGE, "_native")])
+    if spec is None:
+        raise ImportError(name)
+    is_imported = spec.name in sys.modules
+    module = spec.loader.create_module(spec) or type(sys)(spec.name)
+    spec.loader.exec_module(module)
+    if not is_imported:
+        sys.modules.pop(spec.name, None)
+    return module
