@@ -7,6 +7,7 @@ means of pinning them, and while the process has any of those, digests are used.
 """
 
 import errno
+import functools
 import os
 import re
 import sys
@@ -68,6 +69,7 @@ def _search_counters() -> str | None:
 def _read(path: str) -> bytes:
     descriptor = atomic(os.open, path, os.O_RDONLY)
     try:
-        return os.read(descriptor, 1 << 20)
+        # For a file in /proc/sys, the kernel allocates and zeroes as many bytes as are asked for.
+        return b"".join(iter(functools.partial(os.read, descriptor, 2048), b""))
     finally:
         os.close(descriptor)
