@@ -22,7 +22,7 @@ _QUEUES = {
     "anon_inode:[io_uring]": "the process uses io_uring",
     "anon_inode:[vfio-device]": "the process drives a device through VFIO",
 }
-_PINNED_KB = re.compile(rb"^VmPin:\s*[1-9]", re.MULTILINE)
+_PINNED_KB = re.compile(rb"\nVmPin:\s*[1-9]")
 
 
 def why_writes_may_be_unseen() -> str | None:

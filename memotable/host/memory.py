@@ -88,10 +88,11 @@ def subtract(span: Span, covered: Iterable[Span]) -> list[Span]:
     """The parts of `span` that lie in none of `covered`."""
     start, stop = span
     rest = []
-    for low, high in merge(other for other in covered if overlap(span, other)):
-        if start < low:
-            rest.append((start, low))
-        start = high
+    for low, high in sorted(covered):
+        if low < stop and start < high:
+            if start < low:
+                rest.append((start, low))
+            start = high
     return [*rest, (start, stop)] if start < stop else rest
 
 

@@ -22,7 +22,8 @@ def round_out(span: Span, step: int) -> Span:
 
 def clip(span: Span, bounds: Span) -> Span:
     """The part of `span` within `bounds`. If there is none, its start is not below its stop."""
-    return max(span[0], bounds[0]), min(span[1], bounds[1])
+    (start, stop), (low, high) = span, bounds
+    return start if start > low else low, stop if stop < high else high
 
 
 def cut(spans: Iterable[Span], step: int) -> list[Span]:
@@ -50,8 +51,12 @@ class RangeMap(list[tuple[int, int, V]]):
 
     def within(self, span: Span) -> list[tuple[int, int, V]]:
         """The same items, cut to `span`."""
-        low, high = span
-        return [(max(a, low), min(b, high), value) for a, b, value in self.overlapping(span)]
+        if items := self.overlapping(span):
+            if (first := items[0])[0] < span[0]:
+                items[0] = span[0], first[1], first[2]
+            if (last := items[-1])[1] > span[1]:
+                items[-1] = last[0], span[1], last[2]
+        return items
 
     def gaps(self, span: Span) -> list[Span]:
         """The parts of `span` that no item covers."""
