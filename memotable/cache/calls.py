@@ -1,15 +1,16 @@
-"""The way into a table: from a caller's object to a request, or straight to a repeated hit."""
+"""The way into a table: from a caller's object to a hit, a first upload or a request."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from memotable.cache.first_upload import first_upload
+from memotable.cache.hits import hit, new_plan, plan_for_bytes
 from memotable.cache.mirror import Mirror
-from memotable.cache.owners import Owner, Recent
+from memotable.cache.owners import Owner, Plan
 from memotable.cache.requests import Request, Want
-from memotable.cache.shortcuts import first_upload, hit
 from memotable.cache.store import Store
-from memotable.cache.view import Route
 from memotable.device.context import Context
 from memotable.driver.base import Stream
 from memotable.frameworks.base import DeviceArray
@@ -22,7 +23,7 @@ from memotable.host.tokens import token_of
 from memotable.transfer.arguments import assign
 from memotable.transfer.copies import new_like
 
-_COPY, _HOOKED, _SHARED, _LOOKUP, _PRESENCE = Want  # Globals are quicker to reach.
+_COPY, _FILL, _HOOKED, _SHARED, _LOOKUP, _PRESENCE = Want  # Globals are quicker to reach.
 
 Answer = tuple[DeviceArray | None, Mirror | None, Span]  # The result, and where it came from.
 _NOWHERE = None, (0, 0)
@@ -51,95 +52,58 @@ def ask(
         owner, bounds = find_owner(a, host)
     # All this is read afresh each time: a live array's shape, strides, dtype and data can change.
     start = address(host)
-    signature = context, start, host.shape, host.strides, id(host.dtype), id(dtype), order, bounds
-    record = store.owners.get(id(owner))
-    recent = record.recent if record is not None and record() is owner else None
-    if recent is not None and recent.signature == signature:
-        _, _, mirror, route, layout = recent
-        as_window = want is _SHARED and route.gather is None
-        array = hit(store, mirror, route.span, layout, 0, stream, mode) if as_window else None
-        if array is not None:
-            return array, mirror, route.span
+    bounds = bounds or (start, start + host.nbytes)
+    key = context.id, start, host.shape, host.strides, id(host.dtype), id(dtype), id(order)
+    record = store.find(owner, bounds)
+    plan = record.recent.get(key) if record is not None and record.recent else None
+    if plan is not None:
+        layout = plan.layout
     else:
         store.check_open()
         # An emulated device array is an ndarray too, but never has a record.
-        if recent is None and (array := context.framework.on_device(host)) is not None:
+        if record is None and (array := context.framework.on_device(host)) is not None:
             return _already_there(store, context, want, array, dtype, order, stream), *_NOWHERE
         layout = Layout(host, frozen(target_dtype(host, dtype)), target_order(host, order))
-        recent = None
-    bounds = bounds or (start, start + host.nbytes)
-    if record is not None and (record() is not owner or record.bounds != bounds):
-        record = store.find(owner, bounds)
+        if record is not None and layout.plain:
+            plan = new_plan(record, context, start, layout.nbytes)
+            _remember(record, key, plan, layout, host.dtype, dtype, order)
     result, ptr = None, 0
     try:
         if want is _COPY:
             # The copy is what the caller needs, so it gets its room before the mirror does.
             result, ptr = new_like(store.backend, context, layout, stream, store.resource)
-        if ptr or (want is _SHARED and recent is None):
-            quick = _shortcut(
-                store, context, record, owner, bounds, start, layout, ptr, stream, mode, False
-            )
-            if quick is not None:
-                array, mirror, span = quick
-                # A loop over batches would note each one in vain.
-                if record is not None and not (ptr and record.recent):
-                    _note(record, signature, host, dtype, mirror, Route(mirror.image, span), layout)
-                return result if ptr else array, mirror, span
+        if plan is not None and (array := hit(store, plan, want, ptr, stream, mode)) is not None:
+            return result if ptr else array, plan.mirror, plan.route.span
+        if record is None and (ptr or want is _SHARED) and _is_whole(start, layout, bounds):
+            mirror = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
+            if (array := first_upload(store, mirror, want, layout, ptr, stream, mode)) is not None:
+                return result if ptr else array, mirror, (0, layout.nbytes)
         request = Request(store, context, want, host, owner, bounds, layout, stream, mode)
         request.fill_in(result, ptr)
     finally:
         result = None  # Otherwise a traceback would keep the allocation.
-    request.run(record := store.find(owner, bounds), recent)
+    request.run(plan)
     if request.mirror is None:
         return request.result, *_NOWHERE
-    if record is not None:
-        _note(record, signature, host, dtype, request.mirror, request.route, layout)
+    if record is not None and (plan is None or plan.mirror is not request.mirror):
+        plan = Plan(request.mirror, request.route, layout.nbytes)
+        _remember(record, key, plan, layout, host.dtype, dtype, order)
     answer = request.found if want is _PRESENCE else request.result
     return answer, request.mirror, request.route.span
 
 
-def _note(
-    record: Owner,
-    signature: tuple[Any, ...],
-    host: Array,
-    dtype: Any,
-    mirror: Mirror,
-    route: Route,
-    layout: Layout,
+def _remember(
+    record: Owner, key: Hashable, plan: Plan | None, layout: Layout, source: Any, *arguments: Any
 ) -> None:
-    # The fields of a structured dtype can be renamed in place, which a signature would not show.
-    if host.dtype.names is layout.dtype.names is None:
-        record.recent = Recent(signature, (host.dtype, dtype), mirror, route, layout)
+    if plan is not None:
+        plan.layout, plan.arguments = layout, (source, *arguments)
+        # The fields of a structured dtype can be renamed in place, which the key would not show.
+        if source.names is layout.dtype.names is None:
+            record.remember(key, plan)
 
 
-def _shortcut(
-    store: Store,
-    context: Context,
-    record: Owner | None,
-    owner: object,
-    bounds: Span,
-    start: int,
-    layout: Layout,
-    ptr: int,
-    stream: Stream,
-    mode: str,
-    reused: bool,
-) -> tuple[DeviceArray, Mirror, Span] | None:
-    """Serve a run of the owner's own bytes, if that is a hit or all of a new owner."""
-    low, high = bounds
-    if not (layout.plain and low <= start < start + layout.nbytes <= high):
-        return None
-    image, span = Image.of_bytes(low, high), (start - low, start - low + layout.nbytes)
-    if record is None:
-        if layout.nbytes != high - low:
-            return None
-        mirror = store.add(context, owner, bounds, image, layout)
-        array = first_upload(store, mirror, layout, ptr, stream, mode, reused)
-    elif (known := record.mirrors.get((context.id, image))) is not None:
-        array = hit(store, mirror := known, span, layout, ptr, stream, mode)
-    else:
-        return None
-    return None if array is None else (array, mirror, span)
+def _is_whole(start: int, layout: Layout, bounds: Span) -> bool:
+    return layout.plain and layout.nbytes > 0 and bounds == (start, start + layout.nbytes)
 
 
 class Filled(NamedTuple):
@@ -163,16 +127,12 @@ def fill(
     by_hook: bool = False,
 ) -> Filled:
     """Queue a copy of `host` to the dense array at `ptr`, which any library may have allocated."""
-    mode, record = store.validate, store.find(owner, bounds)
-    start = address(host)
-    quick = _shortcut(store, context, record, owner, bounds, start, layout, ptr, stream, mode, True)
-    if quick is not None:
-        return HIT if record is not None else Filled(layout.nbytes, 0, not quick[1].dropped)
-    request = Request(store, context, _HOOKED, host, owner, bounds, layout, stream, mode)
-    request.fill_in(None, ptr)
-    request.run(store.find(owner, bounds), None)
-    cached = request.mirror is not None and not request.mirror.dropped
-    return Filled(request.sent, request.changed, cached)
+    want, record, plan = _HOOKED if by_hook else _FILL, store.find(owner, bounds), None
+    if record is not None and layout.plain:
+        plan = plan_for_bytes(record, context, address(host), layout.nbytes)
+    if plan is not None and hit(store, plan, want, ptr, stream, store.validate):
+        return HIT
+    return _send(store, context, want, host, owner, bounds, layout, plan, ptr, stream)
 
 
 def fill_bytes(
@@ -186,8 +146,37 @@ def fill_bytes(
     stream: Stream,
 ) -> Filled:
     """As `fill` by the hook, for the bytes at an address within `bounds`."""
-    host = array_at(start, (nbytes,), (1,), BYTE)
-    return fill(store, context, host, owner, bounds, Layout(host, BYTE, "C"), ptr, stream, True)
+    record = store.find(owner, bounds)
+    plan = None if record is None else plan_for_bytes(record, context, start, nbytes)
+    if plan is not None and hit(store, plan, _HOOKED, ptr, stream, store.validate):
+        return HIT
+    layout = Layout(host := array_at(start, (nbytes,), (1,), BYTE), BYTE, "C")
+    return _send(store, context, _HOOKED, host, owner, bounds, layout, plan, ptr, stream)
+
+
+def _send(
+    store: Store,
+    context: Context,
+    want: Want,
+    host: Array,
+    owner: object,
+    bounds: Span,
+    layout: Layout,
+    plan: Plan | None,
+    ptr: int,
+    stream: Stream,
+) -> Filled:
+    """The rest of `fill` and `fill_bytes`, when `hit` has not served them."""
+    mode = store.validate
+    if store.find(owner, bounds) is None and _is_whole(address(host), layout, bounds):
+        mirror = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
+        if first_upload(store, mirror, want, layout, ptr, stream, mode):
+            return Filled(layout.nbytes, 0, not mirror.dropped)
+    request = Request(store, context, want, host, owner, bounds, layout, stream, mode)
+    request.fill_in(None, ptr)
+    request.run(plan)
+    cached = request.mirror is not None and not request.mirror.dropped
+    return Filled(request.sent, request.changed, cached)
 
 
 def _already_there(

@@ -38,9 +38,10 @@ def _cells(extent: Extent, span: Span) -> Span:
 def _queue_fingerprints(extent: Extent, runs: list[Span], results: int, stream: Stream) -> None:
     allocation = extent.allocation
     for first, last in runs:
-        start, stop = first * CELL_BYTES, min(last * CELL_BYTES, allocation.nbytes)
+        start, stop = first * CELL_BYTES, last * CELL_BYTES
+        nbytes = (stop if stop < allocation.nbytes else allocation.nbytes) - start
         allocation.context.driver.fingerprint(
-            results + first * FINGERPRINT_BYTES, allocation.ptr + start, stop - start, stream.handle
+            results + first * FINGERPRINT_BYTES, allocation.ptr + start, nbytes, stream.handle
         )
 
 
@@ -87,7 +88,10 @@ def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bo
     """
     if (loan := extent.loan) is None:
         return True
-    runs = [run for span in spans for run in loan.cells.spans(_cells(extent, span))]
+    runs: list[Span] = []
+    for span in spans:
+        cells = _cells(extent, span)
+        runs += [cells] if loan.cells.covers(cells) else loan.cells.spans(cells)
     if not runs or not loan.then:
         return not runs
     allocation, driver = extent.allocation, extent.allocation.context.driver

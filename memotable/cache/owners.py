@@ -1,24 +1,35 @@
 """Finding mirrors: by the object that owns their host memory, and by address."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 from memotable.cache.mirror import Mirror
 from memotable.cache.view import Route
+from memotable.detect.monitor import Proof
 from memotable.device.release import DeathWatch
 from memotable.host import Span
 from memotable.host.layout import Layout
 from memotable.host.memory import overlap
+from memotable.sizes import KiB
+
+# A plan takes about 1 KiB, so beyond the first few they add under 1% to their owner's memory.
+_FEW_PLANS, _OWNER_BYTES_PER_PLAN, _MOST_PLANS = 8, 128 * KiB, 8192
 
 
-class Recent(NamedTuple):
-    """The view that an owner was last asked for, so that the next such call need not be routed."""
+class Plan:
+    """What a call has worked out about a range, for the next call that names it: see hits.py."""
 
-    signature: tuple[Any, ...]
-    dtypes: tuple[Any, Any]  # The signature has their ids, which stay theirs while they are here.
-    mirror: Mirror
-    route: Route
+    __slots__ = ("arguments", "layout", "mirror", "nbytes", "proof", "route")
+
+    # Only `calls.ask` sets these two, since the other callers bring their own device memory.
     layout: Layout
+    arguments: tuple[Any, ...]  # Its key has their ids, which stay theirs while they are here.
+
+    def __init__(self, mirror: Mirror, route: Route, nbytes: int) -> None:
+        self.mirror = mirror
+        self.route = route
+        self.nbytes = nbytes  # Those of the result.
+        self.proof = Proof(route.span)
 
 
 class Owner(DeathWatch):
@@ -30,8 +41,16 @@ class Owner(DeathWatch):
     credit: int  # What its sparse views have cost, toward mirroring all that they reach.
     ident: int
     mirrors: dict[tuple[int, Any], Mirror]  # By context id and image.
-    recent: Recent | None
+    recent: dict[Hashable, Plan] | None  # They all go whenever one of its mirrors does.
     unmapper: object  # For an owner of borrowed memory, a weak reference that ends its watches.
+
+    def remember(self, key: Hashable, plan: Plan) -> None:
+        """Keep a plan. Plans are cheap to make again, so when there are too many, all go."""
+        low, high = self.bounds
+        most = min(_FEW_PLANS + (high - low) // _OWNER_BYTES_PER_PLAN, _MOST_PLANS)
+        if (plans := self.recent) is None or len(plans) >= most:
+            self.recent = plans = {}
+        plans[key] = plan
 
 
 class AddressIndex:

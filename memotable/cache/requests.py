@@ -12,10 +12,11 @@ from memotable.cache.counting import count_hit, count_uncached, count_upload
 from memotable.cache.extents import Extent
 from memotable.cache.fill import Fill, allocate
 from memotable.cache.mirror import Mirror
-from memotable.cache.owners import Owner, Recent
+from memotable.cache.owners import Owner, Plan
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
 from memotable.cache.view import Route, routes
+from memotable.detect.monitor import Proof
 from memotable.device import stages
 from memotable.device.context import Context
 from memotable.driver.base import Stream
@@ -36,10 +37,14 @@ _CREDIT_BUYS = 4  # Packed views may cost a quarter of what mirroring all they r
 
 class Want(enum.Enum):
     COPY = "a private copy"
-    HOOKED = "a copy into a library's own array, of an owner that is likely to be seen again"
+    FILL = "a copy into a library's own array, of an owner that is likely to be seen again"
+    HOOKED = "the same for the hook. All the others are explicit calls"
     SHARED = "the mirror's own array"
     LOOKUP = "the mirror's own array, if that takes no upload"
     PRESENCE = "only whether a lookup would succeed"
+
+
+FOR_A_LIBRARY = Want.FILL, Want.HOOKED
 
 
 class Request:
@@ -53,6 +58,7 @@ class Request:
         "_mode",
         "_own_image",
         "_owner",
+        "_proof",
         "_ptr",
         "_refusal",
         "_store",
@@ -69,6 +75,7 @@ class Request:
     )
 
     route: Route
+    _proof: Proof | None  # That of the plan.
 
     def __init__(
         self,
@@ -107,16 +114,16 @@ class Request:
         """Give a request for a copy the private array that it is to fill."""
         self.result, self._ptr = result, ptr
 
-    def run(self, record: Owner | None, recent: Recent | None) -> None:
-        store = self._store
+    def run(self, plan: Plan | None) -> None:
+        store, self._proof = self._store, None if plan is None else plan.proof
         try:
-            if recent is not None:  # The same view as last time takes the same route.
-                self.route = recent.route
-                if self._try(recent.mirror) is Outcome.DONE:
+            if plan is not None and not self.layout.plain:  # Routing such a view again is slow.
+                self.route = plan.route
+                if self._try(plan.mirror) is Outcome.DONE:
                     return
-            outcome = self._settle(record)
+            outcome = self._settle()
             if outcome is Outcome.LOST:  # After a second loss, the bytes are sent uncached.
-                outcome = self._settle(store.find(self._owner, self._bounds))
+                outcome = self._settle()
             if self._refusal:
                 raise OutOfMemoryError(self._refusal)
             if outcome is not Outcome.DONE and self._uploads:
@@ -153,9 +160,10 @@ class Request:
         self._bonus = 0 if self.layout.cast else _CREDIT_BUYS * record.credit
         return options
 
-    def _settle(self, record: Owner | None) -> Outcome:
-        while (outcome := self._try_routes(record)) is Outcome.RETRY:
-            record = self._store.find(self._owner, self._bounds)
+    def _settle(self) -> Outcome:
+        outcome = Outcome.RETRY
+        while outcome is Outcome.RETRY:
+            outcome = self._try_routes(self._store.find(self._owner, self._bounds))
         return outcome
 
     def _try_routes(self, record: Owner | None) -> Outcome:
@@ -189,9 +197,7 @@ class Request:
         if self._uploads and self._is_too_dear_to_check(mirror):
             return Outcome.DECLINED
         if self._uploads and self.layout.cast:
-            gather = self.route.gather
-            converts_floats = gather and gather.load[0] == "f" and gather.load != gather.store
-            if converts_floats and self._would_miss(float_errors.ALL):  # A kernel reports none.
+            if self.route.converts_floats and self._would_miss(float_errors.ALL):
                 return Outcome.DECLINED
             if mirror.float_errors and self._would_miss(mirror.float_errors):
                 mirror.monitor.invalidate(span)
@@ -208,8 +214,9 @@ class Request:
         with self._store.lock:
             for _, _, extent in parts:
                 mirror.lru.touch(extent)
+        mirror.is_explicit |= want is not Want.HOOKED
         fill = Fill(self._store, mirror, span, missing, self._stream, self._mode)
-        fill.reused = want is Want.HOOKED
+        fill.reused = want in FOR_A_LIBRARY
         try:
             if want is Want.SHARED or want is Want.LOOKUP:
                 self._share(mirror, fill)
@@ -220,7 +227,8 @@ class Request:
                 if missing or len(parts) > 1:
                     fill.in_parts(join=self.route.gather is not None)
                 self._deliver(mirror, fill, self._ptr)
-                self._check_loans(mirror)
+                if parts:  # A new extent has not been lent.
+                    self._check_loans(mirror)
         except loans.SpoiledError as error:
             return self._repair(mirror, error.extent)
         except OutOfMemoryError as error:  # This leaves the mirror whole.
@@ -252,7 +260,7 @@ class Request:
 
     def _would_miss(self, errors: frozenset[str]) -> bool:
         """A library's own call must warn as it would have. Ours need only raise."""
-        return float_errors.would_be_missed(errors, warnings_count=self._want is Want.HOOKED)
+        return float_errors.would_be_missed(errors, warnings_count=self._want in FOR_A_LIBRARY)
 
     def _check_loans(self, mirror: Mirror) -> None:
         """Raise SpoiledError if the range, which has just been read, was lent and then written."""
@@ -300,7 +308,8 @@ class Request:
             self._store.apply_writes(mirror)
         if not monitor.valid:
             return [span] if span[1] else []
-        if monitor.recheck(span, self._mode):
+        proof = self._proof if self._proof and self._proof.span == span else Proof(span)
+        if monitor.recheck(proof, self._mode):
             return []
         if allowance < span[1] - span[0] and total(absent := monitor.valid.gaps(span)) > allowance:
             return absent

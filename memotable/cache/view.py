@@ -24,6 +24,12 @@ class Route(NamedTuple):
     # The most bytes that are worth sending to this mirror, before the next route is cheaper.
     allowance: float = math.inf
 
+    @property
+    def converts_floats(self) -> bool:
+        """Whether the gather could meet a floating-point error, which a kernel does not report."""
+        gather = self.gather
+        return gather is not None and gather.load[0] == "f" and gather.load != gather.store
+
 
 def routes(a: Array, layout: Layout, bounds: Span) -> Iterator[Route]:
     """The routes for `a`, best first. The last one needs no gather, and takes any number of bytes.

@@ -7,9 +7,10 @@ A valid range is in one of three states, and a check moves it down this list whe
     watched      It is no piece, and the WatchDetector vouches for it.
 """
 
+import ctypes
 import os
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 from xxhash import xxh3_128_digest as digest
@@ -18,12 +19,12 @@ from memotable.detect.backoff import Backoff
 from memotable.detect.base import DetectorLostError
 from memotable.detect.digest import PIECE, DigestDetector, is_too_long
 from memotable.detect.registry import PINNED
-from memotable.detect.watch import WatchDetector
+from memotable.detect.watch import Questions, WatchDetector
 from memotable.driver.base import Driver
 from memotable.host import Span
 from memotable.host.image import CopyPlan, Image
 from memotable.host.mappings import backing
-from memotable.host.memory import PAGE, bytes_at, merge, subtract
+from memotable.host.memory import PAGE, merge, subtract
 from memotable.host.packing import digest_pieces, pack
 from memotable.host.ranges import RangeSet, clip, round_out, total
 from memotable.sizes import KiB, MiB
@@ -34,6 +35,9 @@ SMALL = 128 * KiB
 WATCH_AT_ONCE, _HASH_AT_ONCE = 4 * MiB, 16 * MiB
 
 _TRUSTED, _REWRITTEN = "trusted", "rewritten before most calls"
+
+# A slice of this is three times as quick to make as `bytes_at`. Like that, it is never stored.
+_piece_at = (ctypes.c_char * PIECE).from_address
 
 ReadBack: TypeAlias = Callable[[list[Span]], list[bytes]]  # It digests the device's copy of pieces.
 
@@ -47,15 +51,24 @@ def why_only_digests(driver: Driver | None) -> str | None:
     return None
 
 
-class _Recheck(NamedTuple):
-    """All that it takes to repeat the last check, for as long as nothing is sent or invalidated."""
+class Proof:
+    """How to show that a range is current. A caller keeps it, and `Monitor.recheck` fills it in."""
 
-    span: Span
+    __slots__ = ("epoch", "hashed", "mode", "pieces", "questions", "span", "watched")
+
     mode: str
-    pieces: Sequence[tuple[int, int, bytes]]  # Each has its range and its digest.
+    pieces: list[tuple[int, int, bytes]]  # Each has its range and its digest.
     hashed: int  # A watch's two ends are not worth counting.
-    watch: WatchDetector | None
-    watched: Span
+    watched: Span  # The watch vouches for this range, if its `questions` find nothing.
+    questions: Questions | None
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+        self.epoch: object = None  # The fields above hold while this is the monitor's.
+
+
+def _within(spans: list[Span], bounds: Span) -> list[Span]:
+    return [part for span in spans if (part := clip(span, bounds))[0] < part[1]]
 
 
 def _is_acted_on(wish: int) -> bool:
@@ -74,10 +87,10 @@ class Monitor:
         "_can_split",
         "_digests",
         "_driver",
+        "_epoch",
         "_image",
         "_may_shrink",
         "_nbytes",
-        "_recheck",
         "_watch",
         "generation",
         "hashed",
@@ -96,7 +109,7 @@ class Monitor:
         self._armed: Span | None = None  # The last check has just re-armed this range.
         self._attempts = 0  # The times that a watch was wanted.
         self._backoff: Backoff | None = None
-        self._recheck: _Recheck | None = None
+        self._epoch = object()  # A new one ends all proofs, when ranges or their detectors change.
         self.valid = RangeSet()  # The device held the host's values here at the last check.
         self._nbytes = 0  # The size of `valid`.
         self.generation = 0  # It changes whenever a valid range stops being so.
@@ -121,56 +134,60 @@ class Monitor:
 
     # Checking
 
-    def recheck(self, span: Span, mode: str) -> bool:
-        """A quick proof that `span` is current. False only means that it takes a `check`."""
-        last = self._recheck
-        if last is None or last.span != span or last.mode != mode:
-            if (last := self._prepare_recheck(span, mode)) is None:
-                return False
-            self._recheck = last
-        _, _, pieces, hashed, watch, watched = last
-        if hashed >= SMALL and mode == "auto":  # A check would wish for a watch.
+    def recheck(self, proof: Proof, mode: str) -> bool:
+        """Whether the proof's range is current. False only means that it takes a `check`."""
+        is_ready = proof.epoch is self._epoch and proof.mode == mode
+        if not (is_ready or self._prepare(proof, mode)):
+            return False
+        if proof.hashed >= SMALL and mode == "auto":  # A check would wish for a watch.
             if _is_acted_on(self._attempts + 1):
                 return False
             self._attempts += 1
-        self.hashed += hashed
-        base = self._image.address
-        for start, stop, expected in pieces:
-            if digest(bytes_at(base + start, base + stop)) != expected:
+        self.hashed += proof.hashed
+        image, watch = self._image, self._watch
+        for start, stop, expected in proof.pieces:
+            if image.plain:
+                found = digest(memoryview(_piece_at(image.address + start))[: stop - start])
+            else:
+                [found] = digest_pieces(image, [(start, stop)])
+            if found != expected:
                 self.invalidate((start, stop))  # A check need not hash it again.
                 return False
-        try:
-            return watch is None or watch.is_clean(watched)
-        except DetectorLostError:
-            return False
+        if proof.questions is None:
+            return True
+        return watch is not None and watch.is_clean(proof.watched, proof.questions)
 
-    def _prepare_recheck(self, span: Span, mode: str) -> _Recheck | None:
-        """None if a check would do more than compare, or would hash on several threads."""
-        watch, backoff = self._watch, self._backoff
-        if not self.valid.covers(span) or (backoff is not None and backoff.lead):
-            return None
-        if mode == "trust":
-            return _Recheck(span, mode, (), 0, None, span)
-        if mode == "paranoid" or (watch is not None and mode != "auto"):
-            return None
-        pieces, nbytes = [], 0
+    def _prepare(self, proof: Proof, mode: str) -> bool:
+        """False if a check would do more than compare, or would hash on several threads."""
+        span, backoff = proof.span, self._backoff
+        if mode == "paranoid" or not self.valid.covers(span) or (backoff and backoff.lead):
+            return False
+        watch = None if mode == "trust" else self._watch
+        if watch is not None and mode != "auto":
+            return False
+        pieces, nbytes, questions = [], 0, None
         low, high = span  # Outside these bounds, digests cover all of it.
-        for start, stop, known in self._digests.pieces.overlapping(span):
+        for start, stop, known in () if mode == "trust" else self._digests.pieces.overlapping(span):
             nbytes += stop - start
             if known is None or nbytes > (PIECE if watch is None else SMALL - 1):
-                return None
-            if not self._image.plain or is_too_long(stop - start, span):
-                return None
+                return False
+            if is_too_long(stop - start, span):
+                return False
             if self._readable(span, (start, stop)) != (start, stop):
-                return None
+                return False
             pieces.append((start, stop, known))
             if start <= low:
                 low = stop
             elif stop >= high:
                 high = start
-        if watch is None:
-            return _Recheck(span, mode, pieces, nbytes, None, span) if low >= high else None
-        return _Recheck(span, mode, pieces, 0, watch if low < high else None, (low, high))
+        if low < high and mode != "trust":
+            if watch is None:
+                return False
+            questions = watch.questions((low, high))
+        proof.pieces, proof.hashed = pieces, nbytes if watch is None else 0
+        proof.watched, proof.questions = (low, high), questions
+        proof.mode, proof.epoch = mode, self._epoch
+        return True
 
     def check(self, span: Span, mode: str, read_back: ReadBack, lookup: bool) -> list[Span]:
         """The ranges of `span` that the device lacks, or that have changed on the host."""
@@ -215,14 +232,14 @@ class Monitor:
         for start, stop, _ in {items[0], items[-1]}:
             if (part := self._readable(span, (start, stop))) != (start, stop):
                 digests.track([part, *subtract((start, stop), [part])])
-                items, self._recheck = digests.pieces.overlapping(span), None
+                items, self._epoch = digests.pieces.overlapping(span), object()
         if unrecorded := [(start, stop) for start, stop, known in items if known is None]:
             digests.record(unrecorded, read_back(unrecorded))
             self._explain(mode, total(unrecorded))
         pieces = [(start, stop) for start, stop, _ in items]
         nbytes = total(pieces)
         # The watch is armed first, so it sees whatever is written too late for these digests.
-        armed = mode == "auto" and nbytes >= SMALL and self._arm(merge(pieces))
+        armed = mode == "auto" and nbytes >= SMALL and self._arm(merge(pieces)) is not None
         before = digests.hashed
         for piece in self._hand_over(span) if armed else digests.changed(span):
             self.invalidate(piece)
@@ -262,12 +279,12 @@ class Monitor:
         changed += digests.compare(digests.pieces.overlapping(span))
         digests.forget(span)
         digests.record([piece for piece, _ in ends], [value for _, value in ends])
-        self._recheck = None
+        self._epoch = object()
         return changed
 
     def invalidate(self, span: Span) -> None:
         """The device's copy of `span` is out of date, or has gone."""
-        self._recheck = None
+        self._epoch = object()
         if self.valid.overlapping(span):
             self.generation += 1
             span = self._digests.forget(span)
@@ -282,7 +299,7 @@ class Monitor:
         They are `fresh` if nothing suggests that they will be asked for again. With
         `can_read_back`, a check could read the device's copy without waiting for the user's work.
         """
-        self._recheck = None
+        self._epoch = object()
         image, nbytes, first = self._image, total(spans), not self.valid
         armed, self._armed = self._armed, None
         if armed and self._watch is not None and armed[0] <= spans[0][0] < spans[-1][1] <= armed[1]:
@@ -295,12 +312,10 @@ class Monitor:
         if self._watch is None:
             self._explain(mode, nbytes)
         worth_a_watch = mode == "auto" and nbytes >= (WATCH_AT_ONCE if fresh and first else SMALL)
-        if (self._watch is not None or worth_a_watch) and self._arm(spans):
+        if (self._watch is not None or worth_a_watch) and (inner := self._arm(spans)) is not None:
             assert self._watch is not None
-            covered = self._watch.covered
-            ends = [end for span in spans for end in subtract(span, [covered])]
-            inner = [(a, b) for a, b in (clip(span, covered) for span in spans) if a < b]
-            return CopyPlan(image, inner, self._digests.track(ends))
+            ends = [end for span in spans for end in subtract(span, [self._watch.covered])]
+            return CopyPlan(image, inner, self._digests.track(ends) if ends else ())
         pieces = self._digests.track(spans)
         # Digests need a staged copy, and the driver is quicker at reading these by itself.
         reads_pinned = fresh and image.plain and self.reason == PINNED and mode != "paranoid"
@@ -346,30 +361,30 @@ class Monitor:
 
     # The watch
 
-    def _arm(self, spans: list[Span]) -> bool:
-        """Have the watch track what it can of `spans`, starting one if that is worth a try."""
+    def _arm(self, spans: list[Span]) -> list[Span] | None:
+        """The parts of `spans` that the watch now tracks. One is started if that is worth a try."""
         try:
             if self._watch is None:
                 self._attempts += 1
                 if not _is_acted_on(self._attempts):
-                    return False
+                    return None
                 self._start_watching()
             assert self._watch is not None
-            parts = (clip(span, self._watch.covered) for span in spans)
-            self._watch.track([*filter(lambda part: part[0] < part[1], parts)])
+            parts = _within(spans, self._watch.covered)
+            self._watch.track(parts)
         except DetectorLostError as error:
             attempts = self._attempts
             self._lose_watch(error)
             self._attempts = attempts
-            return False
-        return True
+            return None
+        return parts
 
     def _start_watching(self) -> None:
         if (cause := why_only_digests(self._driver)) is not None:
             raise DetectorLostError(cause)
         if not self._can_split and (kind := backing(self._bounds)) is not None and kind.anonymous:
             raise DetectorLostError("a mapping that may be resized")
-        self._recheck = None
+        self._epoch = object()
         self._watch = WatchDetector(self._image, self._bounds, self._driver)
         self._watch.open()
         self.reason = "private memory"
@@ -385,7 +400,7 @@ class Monitor:
         self._close_watch()
 
     def _close_watch(self) -> None:
-        self._recheck = None
+        self._epoch = object()
         if self._watch is not None:
             self._watch.close()
             self._watch = None

@@ -145,15 +145,21 @@ class Userfaultfd:
 
     def questions(self, span: Span) -> tuple[bytearray, ...]:
         """Arguments for `any_written`, which a caller can keep for the next hit."""
-        kinds = (_WRITTEN_PAGES, _ABSENT_PAGES) if self._misses_holes else (_WRITTEN_PAGES,)
         sink = ctypes.addressof(self._sink)
-        return tuple([_scan_argument(span, 0, sink, 1, 1, kind) for kind in kinds])
+        written = _scan_argument(span, 0, sink, 1, 1, _WRITTEN_PAGES)
+        if self._misses_holes:
+            return written, _scan_argument(span, 0, sink, 1, 1, _ABSENT_PAGES)
+        return (written,)
 
     def any_written(self, questions: tuple[bytearray, ...]) -> bool:
         """Stops at the first written page, and changes nothing."""
-        for question in questions:  # noqa: SIM110
-            if _ioctl(self._pagemap, _PAGEMAP_SCAN, question):
-                return True
+        for question in questions:
+            try:  # This repeats `_ioctl`, to save every hit a call.
+                if fcntl.ioctl(self._pagemap, _PAGEMAP_SCAN, question):
+                    return True
+            except OSError as error:
+                reraise_interrupt(error)
+                raise KernelError(*error.args) from None
         return False
 
     def is_registered(self, address: int) -> bool:

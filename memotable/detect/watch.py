@@ -1,6 +1,7 @@
 """Finding changes by asking the kernel which pages were written."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from memotable.detect.base import Detector, DetectorLostError
 from memotable.detect.direct_io import why_writes_may_be_unseen
@@ -16,6 +17,8 @@ from memotable.host.ranges import RangeSet, clip, round_out
 _SPARSEST = 64  # Watching also slows the writes to all that lies between the elements.
 _SCAN_FAILED = "the kernel refused a scan"
 
+Questions: TypeAlias = list[tuple[Region, tuple[bytearray, ...]]]  # The arguments of some scans.
+
 
 class WatchDetector(Detector):
     """Registers all of an owner's pages, but protects only those that have been tracked.
@@ -25,12 +28,10 @@ class WatchDetector(Detector):
     """
 
     __slots__ = (
-        "_asked",
         "_driver",
         "_image",
         "_pages",
         "_pending_dirty",
-        "_questions",
         "_regions",
         "_versions",
         "_written",
@@ -44,8 +45,6 @@ class WatchDetector(Detector):
         self._regions: list[Region] = []
         self._versions: dict[Region, int] = {}  # How far each region's log has been read.
         self._pending_dirty = RangeSet()  # These were read from a log, and not yet reported.
-        self._asked: Span | None = None  # The range that `_questions` are about.
-        self._questions: list[tuple[Region, tuple[bytearray, ...]]] = []
         self._written: Span | None = None  # A write was found here, and has not been re-armed.
         head, tail = image.offsets((0, self._pages[0])), image.offsets((self._pages[1], bounds[1]))
         self.covered = max(head[1], 0), min(tail[0], image.nbytes)
@@ -78,17 +77,22 @@ class WatchDetector(Detector):
     def record(self, pieces: Sequence[Span], digests: list[bytes]) -> None:
         """A watch asks for no digests."""
 
-    def is_clean(self, span: Span) -> bool:
+    def questions(self, span: Span) -> Questions:
+        """What `is_clean` asks the kernel about `span`. It holds for the life of this watch."""
+        pages, found = round_out(self._image.addresses(span), PAGE), []
+        for region in self._regions:
+            start, stop = clip(pages, region.span)
+            if region.lost or start < stop:  # Closing a region loses it, and then empties its span.
+                found.append((region, region.kernel.questions((start, stop))))
+        return found
+
+    def is_clean(self, span: Span, questions: Questions | None = None) -> bool:
         """Whether `changed` would find nothing. It takes no lock, so the order of reads matters."""
         if span == self._written:  # One call asks up to three times.
             return False
-        if span != self._asked:
-            pages = round_out(self._image.addresses(span), PAGE)
-            self._questions = [(r, r.kernel.questions(part)) for r, part in self._parts(pages)]
-            self._asked = span
-        for region, questions in self._questions:
+        for region, scans in questions or self.questions(span):
             try:
-                if region.lost or region.kernel.any_written(questions):
+                if region.lost or region.kernel.any_written(scans):
                     self._written = span
                     return False
             except KernelError:
@@ -105,16 +109,6 @@ class WatchDetector(Detector):
         self._pending_dirty.clear()
         return dirty
 
-    def _parts(self, pages: Span) -> list[tuple[Region, Span]]:
-        parts = []
-        for region in self._regions:
-            start, stop = clip(pages, region.span)
-            if region.lost:  # This comes second, because closing a region empties its span.
-                raise DetectorLostError(region.lost)
-            if start < stop:
-                parts.append((region, (start, stop)))
-        return parts
-
     def _raise_if_lost(self) -> None:
         for region in self._regions:
             if region.lost:
@@ -129,7 +123,12 @@ class WatchDetector(Detector):
             self._read_logs()
 
     def _scan(self, pages: Span, first_time: bool) -> None:
-        for region, part in self._parts(pages):
+        for region in self._regions:
+            part = clip(pages, region.span)
+            if region.lost:  # This comes second, because closing a region empties its span.
+                break
+            if part[0] >= part[1]:
+                continue
             try:
                 if first_time:
                     region.note_huge_pages(clip(round_out(part, HUGE_PAGE), region.span))
