@@ -7,6 +7,7 @@ means of pinning them, and while the process has any of those, digests are used.
 """
 
 import errno
+import functools
 import os
 import re
 import sys
@@ -21,7 +22,7 @@ _QUEUES = {
     "anon_inode:[io_uring]": "the process uses io_uring",
     "anon_inode:[vfio-device]": "the process drives a device through VFIO",
 }
-_PINNED_KB = re.compile(rb"^VmPin:\s*[1-9]", re.MULTILINE)
+_PINNED_KB = re.compile(rb"\nVmPin:\s*[1-9]")
 
 
 def why_writes_may_be_unseen() -> str | None:
@@ -68,6 +69,7 @@ def _search_counters() -> str | None:
 def _read(path: str) -> bytes:
     descriptor = atomic(os.open, path, os.O_RDONLY)
     try:
-        return os.read(descriptor, 1 << 20)
+        # For a file in /proc/sys, the kernel allocates and zeroes as many bytes as are asked for.
+        return b"".join(iter(functools.partial(os.read, descriptor, 2048), b""))
     finally:
         os.close(descriptor)
