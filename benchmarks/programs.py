@@ -16,12 +16,17 @@ from memotable.sizes import MiB
 Program = Callable[[], Any]
 
 
+def _values(result: Any) -> np.ndarray:
+    return np.asarray(result.detach().cpu() if hasattr(result, "detach") else result)
+
+
 def compare(name: str, program: Program, target: float, warm: bool = False, rounds: int = 3) -> Row:
     """Unless it is `warm`, each hooked run starts with an empty table and nothing learned."""
-    expected, hits = np.asarray(program()), []
+    expected, hits = _values(program()), []
 
     def check(result: Any) -> None:
-        np.testing.assert_array_equal(np.asarray(result), expected)
+        if not np.array_equal(_values(result), expected):
+            raise AssertionError(f"{name}: the result has the wrong values")
 
     def unhook() -> None:
         hits.append(table.stats().hits)
@@ -60,8 +65,7 @@ def pytorch() -> Iterator[Row]:
 
         yield compare(f"PyTorch: 512 MiB up six times, {name}", upload, 6)
     on_device = torch.from_numpy(x).cuda()
-    # A method that is bound here would be the stock one in the hooked runs too.
-    yield compare("PyTorch: 512 MiB down", lambda: on_device.cpu(), 8)
+    yield compare("PyTorch: 512 MiB down", on_device.cpu, 8)
     # Its turns differ by a tenth, so it takes many to show a loss of 2%.
     yield compare("PyTorch: a launch-bound training step", _training(), 0.98, warm=True, rounds=25)
     yield compare("accelerate: cpu_offload, a warm step", _offloaded(), 10, warm=True)

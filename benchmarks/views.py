@@ -48,7 +48,7 @@ def compare(name: str, x: np.ndarray, parts: list[slice], target: float) -> Row:
 def views() -> Iterator[Row]:
     """Six passes over 512 MiB from a cold table, beside the loop with resident data."""
     x = random(512 * MiB)
-    for mib, target in (1, 2), (16, 5):
+    for mib, target in (1, 2.5), (16, 5):
         length = mib * MiB // x.itemsize
         parts = [slice(start, start + length) for start in range(0, x.size, length)]
         yield compare(f"batches of {mib} MiB", x, parts * PASSES, target)

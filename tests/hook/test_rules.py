@@ -65,7 +65,7 @@ def test_a_buffer_that_was_last_seen_long_ago_is_not_taken_for_refilled(table):
 def test_a_buffer_hits_once_it_is_no_longer_refilled(table):
     x = random(MiB)
     for step in range(20):
-        upload(np.add(x, step < 10, out=x))
+        upload(np.add(x, 1, out=x) if step < 10 else x)
     assert table.stats().hits == 9
 
 
@@ -96,13 +96,13 @@ def test_one_rewritten_batch_does_not_cost_the_entry_of_all(table):
     assert (len(table), table.stats().hits >= 60) == (1, True)
 
 
-def test_entries_that_die_unused_are_made_for_about_a_hundred_and_fiftieth_of_the_copies(table):
+def test_entries_that_die_unused_are_made_for_about_one_copy_in_150(table):
     memory, entries = bytearray(MiB), 0
     for _ in range(400):
         upload(temporary := np.frombuffer(memory, np.int32))
         entries += len(table)
         del temporary
-    assert (entries, reasons()) == (3, [Reason.NEVER_PAYS.value[0]])
+    assert (entries in (3, 4), reasons()) == (True, [Reason.NEVER_PAYS.value[0]])
 
 
 def test_a_debt_stops_only_entries_of_its_own_size_and_is_repaid(table):

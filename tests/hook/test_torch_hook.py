@@ -629,7 +629,8 @@ def test_a_refilled_buffer_stays_with_the_driver_and_hits_once_that_stops(hooked
     x = random(MiB)
     with hooked() as table:
         for step in range(20):
-            x += step < 10
+            if step < 10:
+                x += 1
             assert torch.equal(torch.from_numpy(x).cuda().cpu(), torch.from_numpy(x))
     [row] = [row for row in traffic.rows() if row["direction"] == "upload"]
     assert (row["calls"], row["reason"]) == (20, Reason.REFILLED.value[0])
