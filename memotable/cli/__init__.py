@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "run",
         usage=_RUN_USAGE,
         help="run a program with its transfers cached and sped up",
-        description="Run a program as Python would, with the transfers of CuPy, PyTorch, JAX and "
-        "Numba cached and sped up. All that follows the program's name is the program's own.",
+        description="Run a program as Python would, with its CUDA copies sped up, and those of CuPy, "
+        "PyTorch, JAX and Numba cached. All that follows the program's name is the program's own.",
         allow_abbrev=False,
     )
     runner.add_argument(
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--libraries",
         metavar="NAMES",
         type=_libraries,
-        help=f"the libraries to hook (default: {','.join(LIBRARIES)})",
+        help=f"the libraries whose uploads are cached (default: {','.join(LIBRARIES)})",
     )
     runner.add_argument("--no-children", action="store_true", help="leave child processes unhooked")
     runner.add_argument(
