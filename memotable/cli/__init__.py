@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "run",
         usage=_RUN_USAGE,
         help="run a program with its transfers cached and sped up",
-        description="Run a program as Python would, with its CUDA copies sped up, and those of CuPy, "
+        description="Run a program as Python would, with its copies sped up, and those of CuPy, "
         "PyTorch, JAX and Numba cached. All that follows the program's name is the program's own.",
         allow_abbrev=False,
     )
