@@ -11,7 +11,6 @@ from support import pointer
 
 import memotable
 from memotable.device.block import State
-from memotable.device.slab import Slab
 from memotable.driver.base import PER_THREAD, Driver
 from memotable.resources import CachingResource, DriverResource, PoolResource
 from memotable.testing import EmulatedBackend
@@ -86,7 +85,6 @@ class Model:
             resource=RESOURCES[resource](emulator),
         )
         self.table._store.gives_way = resource == "gives way"
-        emulator.driver.granule = scale * 2**13  # Some arrays share one, and some need two.
         self.contexts, self.streams = {}, {}
         for place in PLACES:
             self._open(place)
@@ -224,7 +222,7 @@ class Model:
         with emulator.use_context(self.contexts[self.place]):
             ptr = emulator.driver.malloc(emulator.mem_info()[0])
             if (giving_way := store.giving_way(emulator.runtime.current())) is not None:
-                self._call(giving_way.relieve)
+                self._call(emulator.driver.call_relaxed, giving_way.look)
             emulator.driver.free(ptr)
 
     def lose_and_request(self, *request, **options):
@@ -309,9 +307,7 @@ class Model:
             assert 0 <= mine.idle_bytes <= mine.device_bytes == device.entry_bytes
             assert mine.peak_bytes <= LIMIT * self.scale
             if not self.faults.failed and not isinstance(table._store.resource, CachingResource):
-                ours = [b for b in blocks if b.resource and not isinstance(b.resource, Slab)]
-                ours += [slab for slab in emulator.runtime.slabs if slab.context.device is device]
-                assert sum(each.nbytes for each in ours) == allocated(emulator, ordinal)
+                assert sum(b.nbytes for b in blocks if b.resource) == allocated(emulator, ordinal)
         if not self.faults.failed:
             assert stats.hits + stats.misses + stats.refreshes == self.answers
         assert emulator.errors == []

@@ -215,28 +215,52 @@ def giving_way(s, nbytes):
     return x
 
 
+def lose_idle_entries(backend):
+    """Only the emulator is squeezed, since a real card may be shared."""
+    if backend.name == "emulated":
+        with contextlib.suppress(MemoryError):
+            backend.driver.malloc(backend.mem_info()[1] + 1)
+
+
 @call
-def first_slab(s):
+def entry_that_gives_way(s):
     store_of(s.table).gives_way = True
-    s.backend.runtime.current().device.has_slabs = None
     x = s.host(SMALL)
     return lambda: s.table.asarray(x)
 
 
 @call
-def slab_hit_and_refresh(s):
+def idle_hit_and_refresh(s):
     x, y = giving_way(s, LARGE), giving_way(s, SMALL)
     x[20_000] = -1
-    return lambda: [s.table.asarray(a, stream=s.stream) for a in (y, x, x[::-1])]
+    return lambda: [s.table.asarray(a, stream=s.stream.ptr) for a in (y, x, x[::-1])]
 
 
 @call
-def lost_slab(s):
+def loan_of_an_idle_entry(s):
+    x = giving_way(s, LARGE)
+    with s.backend.runtime.current() as context:
+        look = store_of(s.table).giving_way(context).look
+
+    def lend_and_list_again():
+        s.table.shared(x, stream=s.stream)
+        with context:
+            look()
+
+    return lend_and_list_again
+
+
+@call
+def lost_entry(s):
     x, _ = giving_way(s, SMALL), giving_way(s, SMALL)
-    s.backend.driver.synchronize_stream(0)
-    for slab in s.backend.runtime.slabs:
-        s.backend.driver.trim_pool(slab._pool)
+    lose_idle_entries(s.backend)
     return lambda: (s.table.asarray(x), len(s.table))
+
+
+@call
+def release_of_hook_entries(s):
+    giving_way(s, SMALL), giving_way(s, LARGE)
+    return store_of(s.table).release_hook_entries
 
 
 @call
@@ -364,8 +388,8 @@ def books(backend):
     device = backend.runtime.current().device
     on_device = allocated(backend) if backend.name == "emulated" else None
     pinned, copies = backend.stager.pins.nbytes, len(backend.stager.pending)
-    slabs = len(backend.runtime.slabs)
-    return len(device.blocks), device.entry_bytes, on_device, pinned, copies, slabs
+    listed = len(backend.driver._devices[0].listed) if backend.name == "emulated" else None
+    return len(device.blocks), device.entry_bytes, on_device, pinned, copies, listed
 
 
 @contextlib.contextmanager
@@ -398,7 +422,8 @@ def strike(name, backend, stream, striker, discarded):
         assert thread_state(backend) == before
         assert may_wait_for(Rank.ENTRY), "a lock is still held"
         assert not any(is_held_here(mirror.lock) for mirror in store_of(scene.table).mirrors)
-        assert not any(is_held_here(slab.lock) or slab._held for slab in backend.runtime.slabs)
+        if backend.name == "emulated":
+            assert all(each._state == "idle" for each in backend.driver._devices[0].listed)
         if "async" in name:  # An interrupt does not cancel a copy that has started.
             backend.driver.synchronize_stream(stream.ptr)
             reaper.drain()

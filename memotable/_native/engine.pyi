@@ -127,6 +127,35 @@ def count_at(address: int, /) -> None:
 def find_pinned(runs: bytes, /) -> int:
     """An address of pinned memory in these pairs of 64-bit page addresses, or 0."""
 
+# The list of idle blocks: see idle.h.
+
+@final
+class Listing:
+    """A pool's block, with the methods of `memotable.driver.base.Listing`.
+
+    The stream is the context's own. The anchor is a pointer that dies with the context, and its
+    buffer id. An event is anything of which `int` gives the handle. Dropping this withdraws it.
+    """
+
+    def __new__(
+        cls,
+        ptr: int,
+        nbytes: int,
+        device: int,
+        pool: int,
+        context: int,
+        stream: int,
+        anchor: tuple[int, int],
+        /,
+    ) -> Listing: ...
+    def take(self) -> bool: ...
+    def give_back(self, fences: tuple[Any, ...], event: Any, stream: int, /) -> int: ...
+    def withdraw(self) -> bool: ...
+    def is_freed(self) -> bool: ...
+
+def idle_freed_bytes(device: int, /) -> int:
+    """The size of all the blocks that the interposer has ever freed on a device."""
+
 # Wrappers that name an array to the interposer: see wrappers.c.
 
 class _Listener(Protocol):

@@ -1,11 +1,47 @@
 /* The device memory of idle entries, which any thread can free without the GIL. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
+
+enum { MAX_DEVICES = 256 };
+
+typedef enum {
+    WITHDRAWN, /* It is not listed, and only its owner frees it. */
+    IDLE,
+    TAKEN, /* Its owner is queueing work on it, and will give it back in a moment. */
+    FREEING,
+    FREED,
+} BlockState;
+
+/* A live allocation from a stream-ordered pool. */
+typedef struct IdleBlock {
+    uint64_t pointer;
+    size_t nbytes;
+    int device;
+    void *pool, *context;
+    void *stream; /* This one of the context's streams never waits for a kernel of the program's. */
+    uint64_t anchor, anchor_id; /* The context lives while this address has this buffer id. */
+    /* These events follow all work on the block. Its owner may change them while it is TAKEN. */
+    void **fences;
+    size_t fence_count;
+    _Atomic BlockState state;
+    struct IdleBlock *older, *newer;
+} IdleBlock;
 
 /* The bytes that `idle_free` could free on a device. This takes no lock, and gives 0 for -1. */
 size_t idle_bytes(int device);
 
 /* Free idle blocks, oldest first, until `nbytes` have gone back to the driver or none is left.
-   Return how many bytes that was. */
+   Return how many bytes that was, with those that other threads have freed meanwhile. */
 size_t idle_free(int device, size_t nbytes);
+
+/* All that `idle_free` has ever freed on a device. */
+size_t idle_freed_bytes(int device);
+
+/* These three are for a block's owner, and never wait for the device. Those that return false do so
+   because the block is FREEING or FREED. */
+bool idle_take(IdleBlock *block);
+void idle_give_back(IdleBlock *block);
+bool idle_withdraw(IdleBlock *block);

@@ -77,6 +77,8 @@ class DeviceLRU:
         self.resource = table.resource
         self.counters = Counters()
         self.nbytes = 0
+        self.extents_added = 0
+        self.released_at = 0  # That count, when `release_hook_entries` last left nothing.
         self.giving_way: GivingWay | None = None
         self._table = table
         self._lock = table.lock
@@ -190,12 +192,18 @@ class DeviceLRU:
         if self.giving_way is not None:
             self.giving_way.forget_lost()
 
-    def evict_lost(self) -> None:
+    def extents(self) -> list[Extent]:
+        """All but those that are known to have arrays over them."""
         with self._lock:
-            extents = [*self._cold, *self._warm]
-        for extent in extents:
-            if extent.lost:
-                self._evict(extent)
+            self._take_back_returned()
+            return [*self._cold, *self._warm]
+
+    def evict_all(self, is_chosen: Callable[[Extent], bool]) -> bool:
+        """Evict the chosen extents. False if some are in use, and so stay."""
+        chosen = list(filter(is_chosen, self.extents()))
+        for extent in chosen:
+            self._evict(extent)
+        return all(extent.charged is None for extent in chosen)
 
     def _evict(self, extent: Extent) -> int | None:
         mirror, nbytes = extent.mirror, 0
@@ -336,6 +344,7 @@ class DeviceLRU:
                 return False
             if not extent.mirror.dropped:
                 extent.charged = nbytes
+                self.extents_added += 1
                 self.counters.held = self.nbytes = self.nbytes + nbytes
                 self.device.entry_bytes += nbytes
                 (self._warm if warm else self._cold)[extent] = None
@@ -409,13 +418,13 @@ class DeviceLRU:
         device.unchecked_bytes += nbytes
         if device.unchecked_bytes < min(_LOOK_EVERY, device.total // 1024):
             return True
-        if (shortfall := self._shortfall(context, nbytes)) > 0:
+        if (shortfall := self.shortfall(context, nbytes)) > 0:
             stages.trim(context)  # As in the reclaim stages, pools go before extents.
             stages.trim_foreign(context)
-            if stages.evict(self._peers(), shortfall := self._shortfall(context, nbytes)):
+            if stages.evict(self._peers(), shortfall := self.shortfall(context, nbytes)):
                 reaper.drain()
                 stages.trim(context)
-                shortfall = self._shortfall(context, nbytes)
+                shortfall = self.shortfall(context, nbytes)
         if shortfall <= 0:
             device.unchecked_bytes = 0
         return shortfall <= 0 or needed
@@ -424,13 +433,12 @@ class DeviceLRU:
         """A table with a limit has been given its room, and yields only to a failed allocation."""
         return [c for c in self.device.caches if isinstance(c, DeviceLRU) and c.limit is None]
 
-    def _shortfall(self, context: Context, nbytes: int) -> int:
+    def shortfall(self, context: Context, nbytes: int) -> int:
+        """How much of the device's last tenth a new extent would take."""
         device = self.device
         missing = device.total // 10 + nbytes - device.note_free(context.driver.mem_info()[0])
         # Other libraries can take what is idle in our pools, and soon what is pending.
         if missing > 0:
             missing -= device.pool.idle_bytes if device.pool is not None else 0
-            slabs = list(context.runtime.slabs)
-            missing -= sum(slab.idle_bytes for slab in slabs if slab.context.device is device)
             missing -= sum(block.nbytes for block in list(device.pending))
         return missing

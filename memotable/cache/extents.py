@@ -94,7 +94,7 @@ class Extent:
     def can_lend(self, span: Span) -> bool:
         """A window must be aligned, and must not keep far more memory alive than it uses."""
         (start, stop), allocation = span, self.allocation
-        aligned = allocation.lendable and not (allocation.ptr + start - self.start) % ALIGNMENT
+        aligned = not (allocation.ptr + start - self.start) % ALIGNMENT
         return aligned and self.stop - self.start <= SMALLEST_WINDOW * (stop - start)
 
     def array(self, span: Span, layout: Layout) -> DeviceArray:

@@ -28,8 +28,8 @@ _ASIDE = SMALL
 
 
 def stream_for(store: Store, context: Context, nbytes: int, stream: Stream) -> Stream:
-    """The stream to fill a new extent on. A slab would make ours wait for the user's work."""
-    return context.stream if nbytes >= _ASIDE and not store.gives_way else stream
+    """The stream to fill a new extent on."""
+    return context.stream if nbytes >= _ASIDE else stream
 
 
 def allocate(
@@ -40,13 +40,11 @@ def allocate(
     mirror.owned[extent] = None
     try:
         if mirror.lru.reserve(context, extent, growth, needed):
-            nbytes, piece = extent.stop - extent.start, None
+            resource, nbytes = store.resource_in(context), extent.stop - extent.start
             if store.gives_way and (giving_way := store.giving_way(context)) is not None:
-                giving_way.start()
-                piece = None if lendable else giving_way.allocate(nbytes, stream)
-            extent.allocation = piece or stages.allocate(
-                context, store.resource_in(context), nbytes, stream, needed
-            )
+                extent.allocation = giving_way.allocate(resource, nbytes, stream, needed, lendable)
+            else:
+                extent.allocation = stages.allocate(context, resource, nbytes, stream, needed)
             return True
     except OutOfMemoryError:
         if needed:

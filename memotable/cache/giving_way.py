@@ -1,22 +1,27 @@
 """How the idle entries of a table with `gives_way` make room for others.
 
-Their extents are pieces of slabs, which the driver takes back for any allocator in this process.
-Other processes cannot do that, so the daemon thread also looks at the device's free memory.
+Their memory is listed with the interposer, which frees it for any allocator in this process. The
+daemon thread does the rest: it books those losses, lets the hook's unused entries go, and looks at
+the device's free memory, since the allocations of other processes cannot be seen.
 """
 
 import time
 
 from memotable.cache.budget import DeviceLRU
+from memotable.cache.extents import Extent
 from memotable.device import stages
 from memotable.device.allocation import Allocation
-from memotable.device.arena import Arena, has_slabs
 from memotable.device.context import Context
+from memotable.device.device import Resource
+from memotable.device.idle import IdleAllocation
 from memotable.device.release import reaper
 from memotable.driver.base import Stream
 from memotable.errors import OutOfMemoryError, warn_from_cleanup
-from memotable.interrupts import always, reraise_interrupt
+from memotable.locks import take
+from memotable.resources._sources import DefaultPool
 
-_PERIOD = 0.25  # The daemon looks this often, in seconds, for as long as the table holds anything.
+_PERIOD_S = 0.25  # The daemon looks this often, for as long as the table holds anything.
+_EXPIRY_S = 10.0  # An extent that only the hook has used goes after this long unused.
 # When less than the first share of the device is free, entries go until the second is.
 _LOW, _ENOUGH = 1 / 20, 1 / 10
 
@@ -27,65 +32,94 @@ class GivingWay:
     def __init__(self, context: Context, lru: DeviceLRU) -> None:
         self.context = context
         self._lru = lru
-        self._arena = Arena(context)
-        self._due = time.monotonic() + _PERIOD
+        self._due = time.monotonic() + _PERIOD_S
+        self._booked_bytes = 0  # What the interposer had freed when no lost extent was left.
 
-    def start(self) -> None:
-        """The table is about to grow, so the daemon must look from now on."""
+    def allocate(
+        self, resource: Resource, nbytes: int, stream: Stream, needed: bool, lendable: bool
+    ) -> Allocation:
+        """Memory for a new extent. One that is `lendable` is listed only after its loan."""
+        context, lru = self.context, self._lru
         if not reaper.is_postponed(self):
             reaper.submit(self)
-
-    def allocate(self, nbytes: int, stream: Stream) -> Allocation | None:
-        """A piece of a slab, or None if slabs do not work here. It takes only free memory."""
+        # For a table with no limit, the budget has seen to this.
+        if not needed and lru.limit is not None and lru.shortfall(context, nbytes) > 0:
+            raise OutOfMemoryError("a new entry would leave less than a tenth of the device free")
+        if not (nbytes and isinstance(resource, DefaultPool) and context.driver.lists_idle()):
+            return stages.allocate(context, resource, nbytes, stream, needed)
+        on = stream if lendable else context.stream
+        allocation = stages.allocate_as(IdleAllocation, context, resource, nbytes, on, needed)
         try:
-            if not has_slabs(self.context):
-                return None
-            return self.context.driver.call_relaxed(self._allocate, nbytes, stream)
-        except MemoryError as error:
-            reraise_interrupt(error)
-            cause = str(error)
-        raise OutOfMemoryError(cause)
+            allocation.enrol(resource.handle(context), is_listed=not lendable)
+        except BaseException:
+            allocation.retire()  # Otherwise the memory would last as long as the traceback.
+            raise
+        return allocation
 
-    def _allocate(self, nbytes: int, stream: Stream) -> Allocation:
-        if (piece := self._arena.find(nbytes, stream)) is not None:
-            return piece
-        self.compact()
-        with always(self.start):  # The daemon stops looking if the table is emptied meanwhile.
-            return self._arena.grow(nbytes, stream, max(self._lru.room(self.context), 0))
+    def forget_lost(self) -> None:
+        """Evict the extents that the interposer has freed."""
+        freed = self.context.driver.idle_freed_bytes(self.context.device.ordinal)
+        if freed != self._booked_bytes and self._lru.evict_all(lambda extent: extent.lost):
+            self._booked_bytes = freed
 
-    def compact(self) -> None:
-        """Turn the room of evicted entries into free memory, even at the cost of some others."""
-        self._arena.compact()
+    def look(self) -> None:
+        """The daemon's round. The context must be current, in relaxed mode."""
         self.forget_lost()
+        lru, device, deadline = self._lru, self.context.device, time.monotonic() - _EXPIRY_S
+        before = lru.nbytes
+        lru.evict_all(lambda extent: extent.last_use < deadline and not extent.mirror.is_explicit)
+        for extent in lru.extents():
+            self._relist(extent)
+        if lru.nbytes < before or self._free_bytes() < device.total * _LOW:
+            _empty_pool(self.context)
+            if (free := self._free_bytes()) < device.total * _LOW:
+                stages.evict([lru], device.total * _ENOUGH - free)
+                _empty_pool(self.context)
 
-    def forget_lost(self, empty: bool = False) -> None:
-        """Evict what the driver has taken back. With `empty`, unused slabs go too."""
-        if self._arena.slabs and self.context.check_alive():
-            with self.context:
-                for slab in list(self._arena.slabs):
-                    slab.poll()
-            if self._arena.release(empty):
-                self._lru.evict_lost()
+    def _free_bytes(self) -> int:
+        return self.context.driver.mem_info()[0]
 
-    def relieve(self) -> None:
-        """With the context current: give memory back if the device is nearly full."""
-        self.forget_lost(empty=True)
-        device = self.context.device
-        # The default pool trims itself soon.
-        free = self.context.driver.mem_info()[0] + (device.pool.idle_bytes if device.pool else 0)
-        if free < device.total * _LOW:
-            lacking = self._arena.shrink(int(device.total * _ENOUGH) - free)
-            self.forget_lost()
-            stages.evict([self._lru], lacking)
+    def _relist(self, extent: Extent) -> None:
+        allocation, mirror = getattr(extent, "allocation", None), extent.mirror
+        if not isinstance(allocation, IdleAllocation) or allocation.is_listed:
+            return
+        if mirror.context is self.context and take(mirror.lock):
+            try:
+                if mirror.protected is None and extent.charged is not None:
+                    allocation.relist()
+            finally:
+                mirror.lock.release()
+                if mirror.dropped:
+                    mirror.dispose()
 
     def advance(self) -> bool:
         if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _PERIOD
-            self.relieve()
-        if self._lru.nbytes or self._arena.slabs:
+            self._due = time.monotonic() + _PERIOD_S
+            self.look()
+        if self._lru.nbytes:
             reaper.postpone(self, self._due)
         return True
 
     def abandon(self, error: Exception | None) -> None:
         if error is not None:
             warn_from_cleanup(f"the look at the device's free memory failed: {error!r}")
+
+
+def release_hook_entries(context: Context, lru: DeviceLRU) -> bool:
+    """Give the driver what only the hook has used. False if some of that is in use just now."""
+
+    def is_hooks(extent: Extent) -> bool:
+        return extent.mirror.context is context and not extent.mirror.is_explicit
+
+    reaper.exclusively(lru.evict_all, is_hooks)  # The daemon then has no mirror's lock.
+    reaper.drain()
+    stages.wait_for_pending(context.device)
+    with context:
+        _empty_pool(context)
+    return not any(map(is_hooks, lru.extents()))
+
+
+def _empty_pool(context: Context) -> None:
+    reaper.drain()
+    if context.primary and context.device.pool is not None:
+        context.device.pool.trim()

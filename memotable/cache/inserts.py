@@ -1,6 +1,5 @@
 """Making a mirror out of device memory that is known to hold a host array's values."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpy as np
 from memotable.cache import loans
 from memotable.cache.budget import ContendedError
 from memotable.cache.extents import Extent
-from memotable.cache.fill import allocate
 from memotable.cache.mirror import Mirror
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
@@ -17,8 +15,7 @@ from memotable.device.allocation import Allocation
 from memotable.device.context import Context
 from memotable.driver.base import Stream
 from memotable.errors import ForeignPointerError, OutOfMemoryError, UnsupportedArrayError
-from memotable.host import Span, memory
-from memotable.host.image import Image
+from memotable.host import memory
 from memotable.host.inputs import as_host_array, find_owner
 from memotable.host.layout import Layout, Order
 from memotable.host.memory import overlap
@@ -75,45 +72,6 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
             raise OutOfMemoryError(refusals[-1])
         if outcome is Outcome.UNAVAILABLE:
             store.drop(mirror, "replace")
-
-
-def remember(
-    store: Store,
-    context: Context,
-    owner: object,
-    bounds: Span,
-    layout: Layout,
-    ptr: int,
-    stream: Stream,
-    fetch: Callable[[int], None],
-) -> bool:
-    """Copy the array at `ptr` to a new mirror of `owner`, and `fetch` all of `owner` from there.
-
-    Both then hold the same bytes, whatever writes to `ptr` meanwhile. Nobody else may be able to
-    write to `owner` yet. False means that there is no mirror, and perhaps no fetch.
-    """
-    span, site = (0, layout.nbytes), call_site()
-
-    def job(mirror: Mirror) -> Outcome:
-        extent = Extent(mirror, span)
-        if mirror.owned or not allocate(
-            store, extent, span[1], stream, needed=False, lendable=False
-        ):
-            return Outcome.DECLINED
-        allocation, copy = extent.allocation, context.driver.copy_on_device
-        allocation.write(stream, copy, allocation.ptr, ptr, layout.nbytes, stream.handle)
-        allocation.read(stream, allocation.ptr, layout.nbytes, fetch, allocation.ptr)
-        mirror.install(extent, set())
-        mirror.monitor.adopt(span, store.validate)
-        mirror.site = site
-        with store.lock:
-            store.count(mirror)
-            context.device.note("insert")
-        store.trace("insert", mirror, ", by a download")
-        return Outcome.DONE
-
-    mirror = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
-    return store.work_on(mirror, job) is Outcome.DONE
 
 
 def _reserve(extent: Extent, replaced: set[Extent]) -> None:

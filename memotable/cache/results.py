@@ -10,6 +10,7 @@ from memotable.cache.store import Store
 from memotable.cache.view import Route, widest
 from memotable.detect.digest import pieces_of
 from memotable.device import stages
+from memotable.device.allocation import LostError
 from memotable.driver.base import Stream
 from memotable.host import Span
 from memotable.host.image import Image
@@ -34,9 +35,8 @@ def copy_range(mirror: Mirror, span: Span, skip: list[Span], dst: int, stream: S
 
 def confirm(mirror: Mirror, span: Span, stream: Stream) -> None:
     """Raise LostError if a part of `span` has given way."""
-    for start, stop, extent in mirror.extents.within(span):
-        if not extent.allocation.lendable:
-            extent.allocation.read(stream, extent.base + start, stop - start, int)
+    if any(extent.lost for *_, extent in mirror.extents.within(span)):
+        raise LostError("the memory has given way to another allocator")
 
 
 def gather(store: Store, mirror: Mirror, route: Route, dst: int, stream: Stream) -> None:

@@ -12,7 +12,7 @@ from memotable.backends.base import Backend
 from memotable.cache import derived
 from memotable.cache.budget import DeviceLRU
 from memotable.cache.extents import Extent
-from memotable.cache.giving_way import GivingWay
+from memotable.cache.giving_way import GivingWay, release_hook_entries
 from memotable.cache.mirror import Mirror
 from memotable.cache.owners import AddressIndex, Owner
 from memotable.cache.stats import EVICTED, NEW, Stats, Waste, total
@@ -22,11 +22,12 @@ from memotable.device.allocation import LostError
 from memotable.device.context import Context
 from memotable.device.device import Device, Resource
 from memotable.device.release import reaper
-from memotable.errors import FreedError
+from memotable.errors import BackendError, FreedError
 from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.inputs import is_borrowed, may_be_remapped
 from memotable.host.layout import Layout
+from memotable.interrupts import ignoring
 from memotable.locks import short_lock, take, wait_for
 from memotable.resources._sources import default_resource
 from memotable.sizes import Size
@@ -66,7 +67,7 @@ class Store:
         # Each gives the most bytes that the table may now hold on a context's device, or None.
         # They are asked whenever it grows, with that context current, and must not call the table.
         self.caps: list[Callable[[Context], int | None]] = []
-        # With this, what is cached from now on for copies gives way to other allocators.
+        # With this, what is cached from now on gives way to other allocators.
         self.gives_way = False
         self.closed = False
         # This guards the fields below. It is never held across a driver call or an upload.
@@ -117,8 +118,21 @@ class Store:
                     cap = lru.cap(context)
                 if lru.shrink(cap):
                     reaper.drain()
-                    if lru.giving_way is not None:
-                        lru.giving_way.compact()
+
+    def release_hook_entries(self) -> None:
+        """Give the driver the memory of all entries that only the hook has used.
+
+        This waits for the copies that are queued from them. One that another thread is using stays.
+        """
+        for lru in list(self.lrus.values()):
+            if (added := lru.extents_added) != lru.released_at:
+                contexts = [
+                    c for c in self.runtime.contexts.copy().values() if c.device is lru.device
+                ]
+                with ignoring(BackendError):  # The program will hear of a broken context itself.
+                    done = [release_hook_entries(c, lru) for c in contexts if c.check_alive()]
+                    if all(done):
+                        lru.released_at = added
 
     def stats(self, device: int | None = None) -> Stats:
         return total([lru.stats() for n, lru in list(self.lrus.items()) if device in (None, n)])

@@ -14,8 +14,8 @@ from memotable.device.device import (
     is_ours,
     outlives_context,
 )
-from memotable.device.release import DeathWatch, reaper
-from memotable.driver.base import Event, Stream
+from memotable.device.release import reaper
+from memotable.driver.base import Event, Listing, Stream
 from memotable.errors import leaked, warn_of_leak
 from memotable.interrupts import is_interrupt, reraise_interrupt
 from memotable.sizes import KiB
@@ -48,6 +48,7 @@ class Block:
         "fences",
         "freed",
         "lease",
+        "listing",
         "nbytes",
         "owner",
         "ptr",
@@ -69,6 +70,7 @@ class Block:
         self.fences: tuple[Event, ...] = ()  # These stand in for streams that were let go.
         self.written: Event = None  # This follows the last write.
         self.scratch: tuple[list[int], int] | None = None  # This is its free list and its address.
+        self.listing: Listing | None = None  # With this, another thread may free it: see idle.py.
         # These three are weak references.
         self.owner: Callable[[], Any] = nobody
         self.lease: Callable[[], Any] = nobody
@@ -82,12 +84,6 @@ class Block:
         if self.token() is None:
             return State.PENDING
         return State.DETACHED if self.owner() is None else State.KEPT
-
-    def free_without_waiting(self) -> None:
-        """From now on its resource orders all work on it, and needs no context to free it."""
-        self.streams = {}
-        if isinstance(self.token, DeathWatch):
-            self.token.chore = _free_at_once
 
     def take_scratch(self, nbytes: int) -> int:
         """Pinned host memory that work on this block may write. A block takes it at most once.
@@ -153,10 +149,17 @@ class Block:
         if self.streams:
             self.context.defer(next(iter(self.streams)), self)
             return True
-        if not self.pass_fences():
+        if not (self._leave_list() and self.pass_fences()):
             return False
         self.free_on(self.context.stream.handle)
         return True
+
+    def _leave_list(self) -> bool:
+        """A block can give way until its work ends. Whoever frees it then needs its fences."""
+        if (listing := self.listing) is None:
+            return True
+        is_done = all(map(self.context.driver.event_done, self.fences))
+        return is_done and (listing.withdraw() or listing.is_freed())
 
     def resume(self, stream: Stream | None) -> None:
         """A borrowed stream has turned up again, or (None) the whole context has been idle."""
@@ -169,8 +172,9 @@ class Block:
 
     def free_on(self, stream: int) -> None:
         """Give the memory back, in the order of a stream that follows all its uses."""
+        is_lost = self.listing is not None and not self.listing.withdraw()
         resource = self.resource
-        if resource is not None and not self.freed:
+        if resource is not None and not (self.freed or is_lost):
             released = 0 if in_cupy_pool(resource) else self.nbytes
             try:
                 self.freed = True  # A finalizer inside the call must not free it again.
@@ -189,11 +193,13 @@ class Block:
             events.trace("free", "%d bytes at %#x, %s context", self.nbytes, self.ptr, where)
 
     def _unregister(self) -> None:
+        if self.listing is not None:
+            self.listing.withdraw()
         context, spare = self.context, (*self.fences, self.written)
         self._keep_users_objects()
         self.freed, self.token = True, nobody
         self.streams, self.fences, self.written = {}, (), None
-        self.resource = self.source = None
+        self.resource = self.source = self.listing = None
         if self.ptr in context.pointers and context.pointers[self.ptr] is self:
             del context.pointers[self.ptr]
         context.device.pending.discard(self)
@@ -234,7 +240,3 @@ class Block:
             self._unregister()
             if held:
                 warn_of_leak(self.nbytes, error)
-
-
-def _free_at_once(block: Block) -> None:
-    block.free_on(0)

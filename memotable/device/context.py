@@ -131,7 +131,6 @@ class Runtime:
         self.framework = framework
         self.contexts: dict[int, Context] = {}
         self.devices: dict[int, Device] = {}
-        self.slabs: dict[Any, None] = {}  # every `Slab` that has a pool
         # Before an allocation fails for good, each of these is asked to let go of what it keeps.
         self.reclaim_hooks: list[Callable[[Device], None]] = []
 
@@ -213,10 +212,6 @@ class Runtime:
         for block in list(context.device.blocks):
             if block.context is context:
                 block.abandon(None)
-        for slab in list(self.slabs):
-            if slab.context is context:  # Its pool has outlived the context.
-                slab.lost = True
-                slab.trim()
         # This comes last, so that a new context waits for all of the above.
         self.contexts.pop(context.id, None)
 

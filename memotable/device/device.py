@@ -126,7 +126,6 @@ class Device:
         self.pool: Resource | None = None  # the default resource in the primary context
         self.blocks: dict[Any, None] = {}  # every `Block` that is not yet freed
         self.pending: set[Any] = set()  # those that only wait for a stream
-        self.has_slabs: bool | None = None  # None until they have been tested
         self.entry_bytes = 0
         self.entries_removed = 0
         self.released_bytes = 0

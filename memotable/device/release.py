@@ -152,7 +152,7 @@ class Reaper:
         """Do all that can be done now."""
         self.exclusively(lambda: self._work([*self._waiting, *self._foreground]))
 
-    def exclusively(self, work: Callable[..., None], *arguments: Any) -> bool:
+    def exclusively(self, work: Callable[..., object], *arguments: Any) -> bool:
         """Run `work` under the lock. Return False, without it, if waiting could deadlock."""
         return self._run(True, work, *arguments)
 
@@ -170,7 +170,7 @@ class Reaper:
         # The daemon holds no lock of a user's, so no finalizer can be waiting for it.
         return take(self.lock, wait=True) if _daemon.here else wait_for(self.lock)
 
-    def _run(self, wait: bool, work: Callable[..., None], *arguments: Any) -> bool:
+    def _run(self, wait: bool, work: Callable[..., object], *arguments: Any) -> bool:
         lock = self.lock
         if not (take(lock) or (wait and self._wait_for_lock())):
             return False

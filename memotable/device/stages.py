@@ -20,6 +20,7 @@ from memotable.locks import try_to_collect
 from memotable.sizes import format_size
 
 T = TypeVar("T")
+A = TypeVar("A", bound=Allocation)
 
 _ROUNDS = 4  # Other threads can take what one round has freed.
 _READ_EVERY = 0.25  # Seconds between the readings that allocations take for the report's timeline.
@@ -51,16 +52,19 @@ def finish_frees(context: Context) -> None:
         # Only this can tell that a borrowed stream is done, and it would break a capture.
         if other.deferred and not _capturing(context):
             _wait_for_deferred(other)
-    for block in list(context.device.pending):
+    wait_for_pending(context.device)
+    reaper.drain()
+
+
+def wait_for_pending(device: Device) -> None:
+    """Wait for the fences of the blocks that only queued work holds."""
+    for block in list(device.pending):
+        driver = block.context.driver
         if (fences := block.fences) and block.context.check_alive():
             # The reaper will meet a driver error too, and reports it.
-            with block.context, contextlib.suppress(BackendError), context.driver.best_effort():
+            with block.context, contextlib.suppress(BackendError), driver.best_effort():
                 for fence in fences:
-                    context.driver.synchronize_event(fence)
-    for slab in list(context.runtime.slabs):
-        if slab.context.device is context.device:
-            slab.settle()
-    reaper.drain()
+                    driver.synchronize_event(fence)
 
 
 def _wait_for_deferred(context: Context) -> None:
@@ -216,7 +220,13 @@ def allocate(
     context: Context, resource: Resource, nbytes: int, stream: Stream, thorough: bool = True
 ) -> Allocation:
     """Memory from `resource`. The context must be current."""
-    allocation = Allocation(context, None, 0, 0, stream)
+    return allocate_as(Allocation, context, resource, nbytes, stream, thorough)
+
+
+def allocate_as(
+    kind: type[A], context: Context, resource: Resource, nbytes: int, stream: Stream, thorough: bool
+) -> A:
+    allocation = kind(context, None, 0, 0, stream)
     if not nbytes:
         return allocation
     context.device.resources.add(resource)

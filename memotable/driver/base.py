@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from memotable.driver.gather import Gather
 from memotable.errors import BackendError
@@ -22,7 +22,6 @@ Pool: TypeAlias = Any
 
 RING_SIZES = (8 * MiB,) * 4 + (32 * MiB,) * 3  # These are as in _native/ring_pool.h.
 PER_THREAD = 2  # CU_STREAM_PER_THREAD
-KEEP_ALL = 1 << 63  # A pool with this threshold gives memory back only when it is needed.
 
 
 class Stream:
@@ -63,6 +62,27 @@ class MemoryModel(NamedTuple):
         return self.pageable_access and not self.host_page_tables
 
 
+class Listing(Protocol):
+    """A block's place in the list of those that may be freed when another allocator needs room.
+
+    It starts withdrawn. No method waits for the device, and each is safe to repeat.
+    """
+
+    def take(self) -> bool:
+        """Keep it from being freed until `give_back`. False if that has begun already."""
+
+    def give_back(self, fences: tuple[Event, ...], event: Event, stream: int, /) -> int:
+        """If it is taken: record `event`, unless that is None, and let it be freed after `fences`.
+
+        This returns the record's result code. After a failure the block is still taken.
+        """
+
+    def withdraw(self) -> bool:
+        """Take it off the list, so that only its owner frees it. False as for `take`."""
+
+    def is_freed(self) -> bool: ...
+
+
 def cannot_start(cause: Exception) -> BackendError:
     if isinstance(cause, ImportError):
         remedy = (
@@ -90,7 +110,6 @@ class Driver(ABC):
     """
 
     name: str
-    granule = 32 * MiB  # A pool takes physical memory in blocks of this size.
 
     def __init__(self) -> None:
         self.forked = False
@@ -228,10 +247,6 @@ class Driver(ABC):
         """
 
     @abstractmethod
-    def spare_pools_elsewhere(self, device: int) -> int:
-        """How many released pools still reserve addresses, and cannot serve this device."""
-
-    @abstractmethod
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int: ...
 
     @abstractmethod
@@ -241,15 +256,23 @@ class Driver(ABC):
     def pool_idle(self, pool: Pool) -> int: ...
 
     @abstractmethod
-    def pool_reserved(self, pool: Pool) -> int:
-        """The physical memory that a pool has, idle or not."""
-
-    @abstractmethod
     def trim_pool(self, pool: Pool) -> None: ...
 
+    # Idle blocks
+
+    def lists_idle(self) -> bool:
+        """Whether `listing` may be called."""
+        return True
+
     @abstractmethod
-    def physical_id(self, ptr: int) -> int | None:
-        """The unique id of the physical block under allocated memory. None if it is not known."""
+    def listing(
+        self, context: ContextInfo, stream: int, pool: Pool, ptr: int, nbytes: int
+    ) -> Listing:
+        """For a live block of `pool`. It would be freed on `stream`, which is memotable's own."""
+
+    @abstractmethod
+    def idle_freed_bytes(self, device: int) -> int:
+        """The size of all the listed blocks that have ever been freed for other allocators."""
 
     # Copies and pinning
 
@@ -360,9 +383,13 @@ class Driver(ABC):
     def ring_bytes(self) -> int:
         """The size of all living contexts' rings."""
 
+    def failure(self, name: str, result: int) -> Exception:
+        """The error for a result code that native code has had from the driver."""
+        return BackendError(f"{name} failed with error {result}")
+
     def engine_failure(self, result: int) -> Exception:
         """The error for the result code of an operation that was given by address."""
-        return BackendError(f"a staged copy failed with error {result}")
+        return self.failure("a staged copy", result)
 
     def best_effort(self) -> AbstractContextManager[object]:
         """For waits during clean-up: a driver may give up one that it knows can never end."""

@@ -16,7 +16,15 @@ from cuda.bindings import driver as cu
 
 from memotable._native import loader
 from memotable.driver import fingerprint, gather
-from memotable.driver.base import ContextInfo, Driver, Event, MemoryModel, Pool, cannot_start
+from memotable.driver.base import (
+    ContextInfo,
+    Driver,
+    Event,
+    Listing,
+    MemoryModel,
+    Pool,
+    cannot_start,
+)
 from memotable.driver.gather import Gather
 from memotable.driver.probing import probe_points
 from memotable.errors import BackendError, OutOfMemoryError
@@ -52,7 +60,6 @@ _FIELDS = {
 }
 _ATTRIBUTES = (ctypes.c_int * len(_FIELDS))(*map(int, _FIELDS.values()))
 _PLACES = struct.Struct(f"{len(_FIELDS)}Q")
-_BLOCK_ID = int(_Pointer.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID)
 _IGNORED = ctypes.c_uint64()  # Any thread may write an answer here, and none reads it.
 # The bindings run Python code after each call, where an interrupt would lose the result. So all
 # that acquires or releases is called through ctypes, as is all that must pass the interposer by.
@@ -168,8 +175,6 @@ class CudaDriver(Driver):
         self._has_compiler: bool | None = None
         self._kernels: dict[tuple[Any, ...], Any] = {}  # by context id, name and variant
         library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-        self._get_attribute = library.cuPointerGetAttribute
-        self._get_attribute.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64
         self._atomic = {
             symbol.removesuffix("_v2"): loader.driver_function(library, symbol, *parameters)
             for symbol, parameters in _ATOMIC.items()
@@ -361,9 +366,6 @@ class CudaDriver(Driver):
         self.call_relaxed(self.trim_pool, pool)
         self._spare_pools[handle] = None
 
-    def spare_pools_elsewhere(self, device: int) -> int:
-        return sum(self._pool_devices[handle] != device for handle in list(self._spare_pools))
-
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int:
         self._change("cuMemAllocFromPoolAsync", ptr := _WORD(), nbytes, int(pool), _handle(stream))
         return ptr.value
@@ -385,9 +387,18 @@ class CudaDriver(Driver):
     def trim_pool(self, pool: Pool) -> None:
         _call(cu.cuMemPoolTrimTo, pool, 0)
 
-    def physical_id(self, ptr: int) -> int | None:
-        ident = _WORD()  # The bindings refuse this attribute.
-        return None if self._get_attribute(ctypes.byref(ident), _BLOCK_ID, ptr) else ident.value
+    def lists_idle(self) -> bool:
+        return loader.why_unavailable() is None
+
+    def listing(
+        self, context: ContextInfo, stream: int, pool: Pool, ptr: int, nbytes: int
+    ) -> Listing:
+        place = context.device, int(pool), context.handle, stream, context.anchor
+        listing: Listing = loader.engine().Listing(ptr, nbytes, *place)
+        return listing
+
+    def idle_freed_bytes(self, device: int) -> int:
+        return loader.engine().idle_freed_bytes(device) if self.lists_idle() else 0
 
     def copy_to_device(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         self._change("cuMemcpyHtoDAsync", dst, src, nbytes, stream)
@@ -550,5 +561,5 @@ class CudaDriver(Driver):
     def ring_bytes(self) -> int:
         return 0 if self.forked or loader.why_unavailable() else loader.engine().pooled_ring_bytes()
 
-    def engine_failure(self, result: int) -> Exception:
-        return _described("a staged copy", result)
+    def failure(self, name: str, result: int) -> Exception:
+        return _described(name, result)

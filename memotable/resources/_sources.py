@@ -170,11 +170,19 @@ def _release_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]])
                 raise
 
 
-class _DefaultPool(PoolResource):
+class DefaultPool(PoolResource):
     """Trims itself when things go quiet, because other processes cannot take its idle memory."""
 
     def _new_settling(self, context: Context) -> _Settling:
         return _Settling(context, self.trim)
+
+    def handle(self, context: Context) -> Pool:
+        """The driver's pool, once a block has come from it.
+
+        A block that is freed behind this resource's back stays in the ledger, until its address is
+        used again. That may be before its owner learns of the free, so it cannot be struck out.
+        """
+        return self._pools[context.device.ordinal]
 
 
 def default_resource(backend: Backend, context: Context) -> Resource:
@@ -183,7 +191,7 @@ def default_resource(backend: Backend, context: Context) -> Resource:
     if not context.primary:
         return DriverResource(backend)
     if device.pool is None:
-        device.pool = (_DefaultPool if context.driver.has_pools() else DriverResource)(backend)
+        device.pool = (DefaultPool if context.driver.has_pools() else DriverResource)(backend)
     return device.pool
 
 

@@ -5,7 +5,7 @@ import itertools
 import signal
 
 import pytest
-from lifetimes import allocated, no_daemon, same, small_device
+from lifetimes import allocated, no_daemon, same, small_device, squeeze
 from signals import Striker, Timeout, expose_returns, nest
 from support import KiB, MiB, random
 
@@ -94,14 +94,13 @@ def removal_of_an_entry(gpu, table):
     return lambda: lru.unclaim(extent), evict_all
 
 
-def loss_of_a_slab(gpu, table):
+def loss_of_an_entry(gpu, table):
     store_of(table).gives_way = True
     x, y = random(KiB, seed=1), random(KiB, seed=2)
     table.asarray(x), table.asarray(y)
 
     def lose_and_use():
-        for slab in list(gpu.runtime.slabs):
-            gpu.driver.trim_pool(slab._pool)
+        squeeze(gpu)
         assert same(table.asarray(y), y)
 
     def hit():
@@ -120,7 +119,7 @@ def loss_of_a_slab(gpu, table):
         allocation_by_a_library,
         return_of_a_window,
         removal_of_an_entry,
-        loss_of_a_slab,
+        loss_of_an_entry,
     ],
 )
 def test_a_call_may_start_anywhere_inside_another(scene):
@@ -132,7 +131,7 @@ def test_a_call_may_start_anywhere_inside_another(scene):
             inner()
             del outer, inner
             table.clear(), table.reclaim()
-            assert (allocated(gpu), gpu.runtime.slabs) == (0, {})
+            assert allocated(gpu) == 0
             if not reached:
                 break
     assert point > 2

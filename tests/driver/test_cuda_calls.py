@@ -80,7 +80,6 @@ def test_a_released_pool_is_used_again_on_its_device_once_it_is_empty(driver, po
     assert int(driver.create_pool(0)) == 2
     pools[1], driver.device = 0, 1
     assert int(driver.create_pool(0)) == 3
-    assert [driver.spare_pools_elsewhere(device) for device in (0, 1)] == [0, 1]
     driver.device = 0
     assert [int(driver.create_pool(0)) for _ in range(2)] == [1, 4]
 

@@ -3,17 +3,17 @@
 import ctypes
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from xxhash import xxh3_64_digest
 
 from memotable._native import loader
-from memotable.driver.base import KEEP_ALL, RING_SIZES, Event, MemoryModel
+from memotable.driver.base import RING_SIZES, ContextInfo, Event, MemoryModel
 from memotable.driver.emulated.contexts import EmulatedContexts
-from memotable.driver.emulated.memory import Cell, Device, Heap, Pool
-from memotable.driver.emulated.streams import Context, Queue, follows
+from memotable.driver.emulated.idle import Listing
+from memotable.driver.emulated.memory import Device, Heap, Pool
+from memotable.driver.emulated.streams import Context
 from memotable.driver.fingerprint import CELL_BYTES, FINGERPRINT_BYTES
 from memotable.driver.gather import MOST_AXES, Gather
 from memotable.errors import BackendError
@@ -29,11 +29,6 @@ _RING_EVENTS = 16
 _Check = Callable[[], bool]  # whether one side of a queued copy is still there
 
 
-def _reach(cell: Cell, generation: int, number: int) -> None:
-    if cell.generation == generation:
-        cell.reached = number
-
-
 class EmulatedDriver(EmulatedContexts):
     name = "emulated"
 
@@ -42,8 +37,6 @@ class EmulatedDriver(EmulatedContexts):
         self._heap = Heap()
         self._devices = [Device(ordinal, memory, self._heap) for ordinal in range(devices)]
         self.model = MemoryModel()
-        # A small device has small blocks, so that it can hold as many as a small card.
-        self.granule = min(self.granule, max(1 << (memory >> 8).bit_length(), 256))
         self._pins: dict[Span, Context] = {}
         self._rings: dict[tuple[Context, int], Ring] = {}
         self._host_memory: list[Array] = []  # Like device memory, this stays mapped for good.
@@ -66,9 +59,6 @@ class EmulatedDriver(EmulatedContexts):
             if cell.owner is context:
                 self._devices[context.device].used -= cell.nbytes
                 self._heap.release(cell)
-        for pool in self._devices[context.device].pools:
-            if pool.destroyed:
-                pool.purge()
         for span, pinner in self._pins.copy().items():
             if pinner is context:
                 del self._pins[span]
@@ -95,10 +85,15 @@ class EmulatedDriver(EmulatedContexts):
         return device.total - device.used, device.total
 
     def malloc(self, nbytes: int) -> int:
+        """This also stands for other libraries' allocations, so listed blocks give way to it."""
         self._unsafe_call("an allocation")
         device = self._device()
         if nbytes <= 0:
             self._fail(f"an allocation of {nbytes} bytes")
+        for listing in list(device.listed):
+            if device.has_room(nbytes):
+                break
+            listing.free(self._scheduler)
         ptr = 0
         try:
             with self._lock:
@@ -141,10 +136,7 @@ class EmulatedDriver(EmulatedContexts):
         pool.destroyed = True
         self.trim_pool(pool)
         pool.keep = 0
-        pool.device.pools = [p for p in pool.device.pools if p.parked or not p.destroyed]
-
-    def spare_pools_elsewhere(self, device: int) -> int:
-        return 0
+        pool.device.pools = [p for p in pool.device.pools if not p.destroyed]
 
     def _check_pool(self, pool: Pool) -> None:
         if pool.destroyed:
@@ -152,14 +144,12 @@ class EmulatedDriver(EmulatedContexts):
 
     def pool_malloc(self, pool: Pool, nbytes: int, stream: int) -> int:
         self._check_pool(pool)
-        queue = self._own_queue(stream, "an allocation")
+        self._own_queue(stream, "an allocation")
         if nbytes <= 0:
             self._fail(f"an allocation of {nbytes} bytes")
         ptr = 0
         try:
             with self._lock:
-                if ptr := self._unpark(pool, nbytes, queue):
-                    return ptr
                 pool.device.make_room(nbytes, pool)
                 ptr = self._heap.allocate(nbytes, pool.device.ordinal, pool)
                 reused = nbytes if pool.idle > nbytes else pool.idle  # `min` would not be atomic.
@@ -180,14 +170,10 @@ class EmulatedDriver(EmulatedContexts):
                 self._fail(f"a double free, or a free of the stray pointer {ptr:#x}")
             if pool.device is not self._device():
                 self._fail(f"a free of {ptr:#x} under a context of the wrong device")
-            generation, parks = cell.generation, pool.keep == KEEP_ALL
+            generation = cell.generation
 
             def free() -> None:
-                if parks:
-                    cell.reached = 0
-                    if pool.destroyed:
-                        pool.purge()
-                elif (nbytes := cell.nbytes) and cell.generation == generation:
+                if (nbytes := cell.nbytes) and cell.generation == generation:
                     self._heap.release(cell)
                     pool.used -= nbytes
                     pool.idle += nbytes
@@ -195,50 +181,31 @@ class EmulatedDriver(EmulatedContexts):
 
             cell.owner, cell.leaving = None, pool
             self._scheduler.submit(queue, free)
-            freed = queue.mark
         cell.leaving = None
-        if parks:
-            pool.parked[cell], cell.issued = freed, 0
-
-    def _unpark(self, pool: Pool, nbytes: int, queue: Queue) -> int:
-        """A parked block with its contents, if the stream follows its free. This is atomic."""
-        for cell, freed in list(pool.parked.items()):
-            if cell.nbytes == nbytes and follows(queue, freed):
-                number = next(self._ids)
-                self._scheduler.submit(queue, partial(_reach, cell, cell.generation, number))
-                if cell in pool.parked:  # A finalizer may have purged it.
-                    del pool.parked[cell]
-                    cell.owner, cell.issued = pool, number
-                    return cell.ptr
-        return 0
 
     def pool_idle(self, pool: Pool) -> int:
-        return pool.idle + sum(cell.nbytes for cell in list(pool.parked))
-
-    def pool_reserved(self, pool: Pool) -> int:
-        self._check_pool(pool)
-        return pool.used + pool.idle
+        return pool.idle
 
     def trim_pool(self, pool: Pool) -> None:
         with self._lock:
             pool.shrink(0)
-            pool.purge()
 
-    def physical_id(self, ptr: int) -> int | None:
-        with self._lock:
-            cell = self._heap.find(ptr)
-        if cell is None or not (cell.nbytes and cell.issued):
-            self._fail(f"a query of the freed or stray pointer {ptr:#x}")
-        return cell.generation << 64 | ptr - (ptr - cell.ptr) % self.granule
+    def listing(
+        self, context: ContextInfo, stream: int, pool: Pool, ptr: int, nbytes: int
+    ) -> Listing:
+        return Listing(self, context.anchor, pool, ptr)
+
+    def idle_freed_bytes(self, device: int) -> int:
+        return self._devices[device].freed_bytes
 
     def _device_side(self, ptr: int, nbytes: int) -> _Check:
         cell = self._heap.find(ptr)
         if cell is None:  # It is a result of NumPy arithmetic, which stands in for CuPy's.
             return lambda: True
-        if ptr + nbytes > cell.ptr + cell.nbytes or not cell.issued:
+        if ptr + nbytes > cell.ptr + cell.nbytes:
             self._fail(f"a copy at {ptr:#x} into or out of freed memory, or past a block's end")
-        generation, issued = cell.generation, cell.issued
-        return lambda: cell.nbytes > 0 and cell.generation == generation and cell.reached == issued
+        generation = cell.generation
+        return lambda: cell.nbytes > 0 and cell.generation == generation
 
     def _host_side(self, start: int, nbytes: int) -> _Check | None:
         """None for pageable memory."""

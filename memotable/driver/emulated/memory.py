@@ -4,10 +4,10 @@ import bisect
 import mmap
 import sys
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from memotable.driver.emulated.streams import Mark, passed
 from memotable.host import Array
 from memotable.host.memory import address, map_private
 from memotable.sizes import KiB, MiB
@@ -26,23 +26,11 @@ class Pool:
     used: int = 0
     idle: int = 0
     destroyed: bool = False
-    # A pool that keeps all leaves its freed blocks intact. These are they, with their frees.
-    parked: "dict[Cell, Mark]" = field(default_factory=dict)
 
     def shrink(self, keep: int) -> None:
         spare = max(self.idle - keep, 0)
         self.idle -= spare
         self.device.used -= spare
-
-    def purge(self) -> None:
-        """Give up the parked blocks, except those whose free is still queued."""
-        for cell, freed in list(self.parked.items()):
-            if passed(freed) and cell in self.parked:
-                nbytes = cell.nbytes
-                self.device.heap.release(cell)
-                del self.parked[cell]
-                self.used -= nbytes
-                self.device.used -= nbytes
 
 
 @dataclass(eq=False)
@@ -52,6 +40,11 @@ class Device:
     heap: "Heap"
     used: int = 0
     pools: list[Pool] = field(default_factory=list)
+    listed: dict[Any, None] = field(default_factory=dict)  # each `Listing`, oldest first
+    freed_bytes: int = 0  # of listed blocks
+
+    def has_room(self, nbytes: int) -> bool:
+        return self.used - sum([pool.idle for pool in self.pools]) + nbytes <= self.total
 
     def make_room(self, nbytes: int, asker: Pool | None = None) -> None:
         """Like the driver, take idle memory from other pools before giving up."""
@@ -59,8 +52,6 @@ class Device:
         for pool in self.pools:
             if pool is not asker:
                 pool.shrink(max(pool.idle - max(self.used + nbytes - self.total, 0), 0))
-        for pool in self.pools if self.used + nbytes > self.total else ():
-            pool.purge()
         if self.used + nbytes > self.total:
             raise MemoryError(f"the emulated device has no {nbytes} bytes free")
 
@@ -73,10 +64,6 @@ class Cell:
     mapping: mmap.mmap | None  # if it has one to itself
     nbytes: int = 0  # 0 while free
     generation: int = 0  # tells a block from a later one at the same address
-    # A parked block can be allocated many times. These number the allocation that the host has,
-    # and the one that the device has reached. They are 0 after a free.
-    issued: int = 1
-    reached: int = 1
     device: int = 0
     owner: object = None  # a context or a pool
     # This is the owner while a free is under way. An interrupted free is repeated, so the address
@@ -106,7 +93,6 @@ class Heap:
         del free[-1]
         cell.nbytes, cell.device, cell.owner = nbytes, device, owner
         cell.generation += 1
-        cell.issued = cell.reached = 1
         return cell.ptr
 
     def release(self, cell: Cell) -> None:

@@ -57,10 +57,9 @@ def passed(mark: Mark | None) -> bool:
     return mark is None or mark[0].finished >= mark[1]
 
 
-def follows(queue: Queue, mark: Mark) -> bool:
-    """Whether new work on `queue` is plainly ordered after `mark`."""
-    marks = [queue.mark, *(item for item in queue.work if isinstance(item, tuple))]
-    return passed(mark) or any(other is mark[0] and count >= mark[1] for other, count in marks)
+def is_held_here(mark: Mark | None) -> bool:
+    """Whether a hold of this thread's keeps `mark` from being passed."""
+    return mark is not None and not passed(mark) and threading.get_ident() in _holders(mark)
 
 
 class Scheduler:
@@ -128,7 +127,7 @@ class Scheduler:
     def _await(self, mark: Mark) -> None:
         deadline = time.monotonic() + _PATIENCE
         while not passed(mark):
-            if time.monotonic() > deadline and threading.get_ident() in _holders(mark):
+            if time.monotonic() > deadline and is_held_here(mark):
                 raise DeadlockError("this thread is waiting for a stream that it holds itself")
             self._progress.wait(0.05)
 
