@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from memotable.device.allocation import Allocation, LostError
 from memotable.driver.base import Event, Listing, Pool, Stream
+from memotable.interrupts import always
 
 T = TypeVar("T")
 
@@ -124,6 +125,6 @@ class IdleAllocation(Allocation):
         if self.is_listed or self.lease() is not None or block.written is None:
             return
         block.fence_streams()
-        if not block.streams and listing.take():
-            listing.give_back(block.fences, None, 0)
-            self.is_listed = True
+        if not block.streams:
+            with always(lambda: listing.give_back(block.fences, None, 0)):
+                self.is_listed = listing.take()

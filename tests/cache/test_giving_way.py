@@ -1,27 +1,20 @@
-"""Idle entries that give way to other allocators, and shrink when other processes need room."""
+"""Idle entries that give way to other allocators, expire, and shrink on a full device."""
 
-import contextlib
 import gc
-import itertools
-import logging
+import threading
 
 import numpy as np
 import pytest
-from lifetimes import allocated, in_threads, no_daemon, same, small_device, squeeze
-from support import GiB, KiB, MiB, eventually, pointer, random
+from lifetimes import allocated, in_threads, no_daemon, read_later, same, small_device, squeeze
+from support import GiB, KiB, MiB, eventually, pointer, random, run_python
 
-from memotable import BackendError, MemoTable, upload
+import memotable
+from memotable import MemoTable
 from memotable.api import store_of
-from memotable.cache.inserts import remember
-from memotable.device import arena
-from memotable.device.release import reaper
-from memotable.device.slab import Slab
-from memotable.driver.base import LEGACY
-from memotable.host.inputs import owner_of
-from memotable.host.layout import Layout
+from memotable.driver.base import PER_THREAD
 from memotable.resources import DriverResource
 
-MEMORY, GRANULE, SIZE = 32 * MiB, 256 * KiB, 64 * KiB
+MEMORY, SIZE = 32 * MiB, 256 * KiB
 
 
 def arrays(count, nbytes=SIZE):
@@ -46,15 +39,43 @@ def counts(table):
 
 
 def used(backend):
-    backend.runtime.sweep()
-    return allocated(backend)
+    """By the driver's own figure, which counts what is idle in pools."""
+    free, total = backend.mem_info()
+    return total - free
+
+
+def look(table):
+    """Do the daemon's round now."""
+    with table.backend.runtime.current() as context:
+        store_of(table).giving_way(context).look()
+
+
+def mark(table, xs, is_explicit):
+    addresses = {x.ctypes.data for x in xs}
+    for mirror in store_of(table).entries():
+        if mirror.image.address in addresses:
+            mirror.is_explicit = is_explicit
+
+
+def fill_as_hook(table, xs, **options):
+    fill(table, xs, **options)
+    mark(table, xs, is_explicit=False)
+
+
+def take_whole_device(gpu):
+    gpu.runtime.sweep()  # Dropped results do not give way.
+    gpu.driver.free(gpu.driver.malloc(MEMORY))
 
 
 @pytest.fixture
 def gpu():
-    with small_device(MEMORY) as emulator:
-        assert emulator.driver.granule == GRANULE
+    with small_device(MEMORY, devices=2) as emulator:
         yield emulator
+
+
+@pytest.fixture(params=["listed", "without the extension"])
+def either_way(request, gpu):
+    gpu.driver.lists_idle = lambda: request.param == "listed"
 
 
 @pytest.fixture
@@ -63,7 +84,7 @@ def cache(gpu):
         yield table
     gpu.runtime.sweep()
     table.reclaim()
-    assert (allocated(gpu), gpu.runtime.slabs) == (0, {})
+    assert (allocated(gpu), gpu.driver._devices[0].listed) == (0, {})
 
 
 def test_entries_of_any_size_hit_on_any_stream(backend):
@@ -71,19 +92,17 @@ def test_entries_of_any_size_hit_on_any_stream(backend):
     with giving_way(backend) as table:
         for stream in None, backend.create_stream(), None:
             fill(table, xs, stream=stream)
-        assert backend.runtime.current().device.has_slabs
         assert counts(table) == (8, 4)
         xs[3][-9000] = 0
         fill(table, [xs[3], xs[3][::-1], xs[3][5:]])
         assert table.stats().bytes_uploaded < 46 * MiB
 
 
-@pytest.mark.parametrize("nbytes", [KiB, SIZE, 3 * GRANULE + 4])
+@pytest.mark.parametrize("nbytes", [KiB, 3 * SIZE + 4])
 def test_another_allocator_can_have_the_whole_device(gpu, cache, nbytes):
     xs = arrays(8, nbytes)
     fill(cache, xs * 2)
-    gpu.runtime.sweep()
-    gpu.driver.free(gpu.driver.malloc(MEMORY))
+    take_whole_device(gpu)
     fill(cache, xs * 2)
     assert counts(cache) == (16, 16)
 
@@ -103,349 +122,243 @@ def test_another_allocator_can_have_the_whole_device(gpu, cache, nbytes):
 )
 @pytest.mark.parametrize("written", [False, True])
 def test_every_kind_of_call_finds_a_loss(gpu, cache, ask, written):
-    x = random(2 * GRANULE)
+    x = random(2 * SIZE)
     fill(cache, [x] * 3)
     x[9000] += written
-    gpu.runtime.sweep()
-    gpu.driver.free(gpu.driver.malloc(MEMORY))
+    take_whole_device(gpu)
     assert ask(cache, x)
     assert counts(cache)[0] == 2
 
 
-def test_lost_entries_leave_the_books(gpu, cache):
+def test_only_the_least_recently_used_go_and_they_leave_the_books(gpu, cache):
     fill(cache, xs := arrays(6))
-    data = cache.report(holders=False).to_dict()["devices"][0]
-    assert (data["split"]["idle"], data["split"]["other"]) == (6 * SIZE, 0)
-    assert data["memotable_bytes"] == MEMORY - gpu.mem_info()[0] >= 2 * GRANULE
-    assert squeeze(gpu)
-    stats = cache.stats()
-    assert (stats.entries, stats.device_bytes, stats.evictions) == (0, 0, len(xs))
-    assert used(gpu) == 0
-
-
-def test_a_loss_at_the_last_moment_shows_in_the_ids(gpu, cache, monkeypatch):
-    fill(cache, xs := arrays(1))
-    allocate, pointers = gpu.driver.pool_malloc, []
-
-    def lose_first(pool, nbytes, stream):
-        if pool is slab._pool:
-            gpu.driver.trim_pool(pool)
-        pointers.append(allocate(pool, nbytes, stream))
-        return pointers[-1]
-
-    [slab] = gpu.runtime.slabs
-    monkeypatch.setattr(gpu.driver, "pool_malloc", lose_first)
-    fill(cache, xs)
-    assert slab._ptr in pointers[:2]
-    assert counts(cache) == (0, 2)
-
-
-def test_a_hit_asks_only_about_the_granules_that_it_reads(gpu, cache, monkeypatch):
-    fill(cache, [x := random(16 * GRANULE, np.uint8)])
-    ask, asked = gpu.driver.physical_id, []
-    monkeypatch.setattr(gpu.driver, "physical_id", lambda ptr: asked.append(ptr) or ask(ptr))
-    fill(cache, [x[3 * GRANULE - 1 : 4 * GRANULE]])
-    [slab] = gpu.runtime.slabs
-    assert [ptr - slab._ptr for ptr in asked] == [2 * GRANULE, 3 * GRANULE]
-
-
-def test_ids_that_never_agree_cost_only_the_hits(gpu, cache, monkeypatch):
-    fill(cache, xs := arrays(1))
-    ids = itertools.count()
-    monkeypatch.setattr(gpu.driver, "physical_id", lambda _: next(ids))
-    fill(cache, xs * 3)
-    assert counts(cache) == (0, 4)
-
-
-def test_queued_work_keeps_its_slab_and_other_streams_do_not_wait(gpu, cache):
-    (x, y), first, second = arrays(2), gpu.create_stream(), gpu.create_stream()
-    fill(cache, [x])
-    with gpu.hold(first):
-        copy = cache.asarray(x, stream=first)
-        assert not squeeze(gpu)
-        fill(cache, [y], stream=second)
-        assert second.done
-        again = cache.asarray(x, stream=second)
-    assert same(copy, x)
-    assert same(again, x)
-    assert counts(cache) == (2, 2)
-
-
-def test_a_remembered_download_gives_way(gpu, cache):
-    d, context = upload(x := random(SIZE), backend=gpu), gpu.runtime.current()
-    remember(store_of(cache), context, *owner_of(x), Layout.of(x), pointer(d), LEGACY, id)
-    fill(cache, [x])
-    assert counts(cache) == (1, 0)
+    fill(cache, xs[:1])
     gpu.runtime.sweep()
     assert squeeze(gpu)
-    assert len(cache) == 0
+    assert squeeze(gpu)
+    split = cache.report(holders=False).to_dict()["devices"][0]["split"]
+    assert (split["idle"], split["other"]) == (4 * SIZE, 0)
+    stats = cache.stats()
+    assert (stats.entries, stats.device_bytes, stats.evictions) == (4, 4 * SIZE, 2)
+    assert [x in cache for x in xs] == [True, False, False, True, True, True]
 
 
-def test_shared_arrays_never_give_way(gpu, cache):
-    fill(cache, [x := random(SIZE)])
-    d = cache.shared(x)
-    squeeze(gpu)
-    assert same(d, x)
+def test_reclaim_takes_no_credit_for_what_had_gone(gpu, cache):
+    fill(cache, _ := arrays(3))
+    take_whole_device(gpu)
+    result = cache.reclaim(evict=True)
+    assert (result.freed_bytes, result.driver_bytes, result.retained_bytes) == (0, 0, 0)
+
+
+def test_a_new_entry_may_get_the_address_of_one_whose_loss_is_not_yet_known(gpu, cache):
+    x, y = arrays(2)
+    fill(cache, [x])
+    take_whole_device(gpu)
+    d = cache.shared(y)
+    assert len(cache) == 1
+    assert same(d, y)
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+@pytest.mark.parametrize("is_borrowed", [False, True])
+def test_an_allocation_waits_for_queued_copies(gpu, cache, is_borrowed, is_dropped):
+    x, streams = random(20 * SIZE), [gpu.create_stream() for _ in range(3)]
+    fill(cache, [x] * 3)
+    with gpu.hold(streams[1]):
+        copies = [cache.asarray(x, stream=s.ptr if is_borrowed else s) for s in streams]
+        if is_dropped:
+            cache.clear()
+        cache.stats()
+        results = []
+        thread = threading.Thread(target=lambda: results.append(squeeze(gpu)))
+        thread.start()
+        eventually(lambda: not gpu.driver._devices[0].listed)
+        assert results == []
+    thread.join()
+    assert results == [True]
+    assert all(same(copy, x) for copy in copies)
+
+
+def test_no_stream_waits_for_another_that_has_a_copy_queued(gpu, cache):
+    (x, y), busy, idle = arrays(2), gpu.create_stream(), gpu.create_stream()
+    fill(cache, [x, y] * 3)
+    before = x.copy()
+    with gpu.hold(busy):
+        copy = cache.asarray(x, stream=busy)
+        fill(cache, [y, x], stream=idle)
+        x[9000] += 1
+        fill(cache, [x], stream=idle)
+        assert idle.done
+    assert same(copy, before)
+    assert cache.stats().refreshes == 1
+
+
+def test_a_stream_follows_a_refresh_that_is_queued_on_another(gpu, cache):
+    x, first, second = random(SIZE), gpu.create_stream(), gpu.create_stream()
+    for stream in first, second, first:
+        fill(cache, [x], stream=stream)
+    x[9000] += 1
+    with gpu.hold(first):
+        copies = [cache.asarray(x, stream=stream) for stream in (first, second)]
+    assert all(same(copy, x) for copy in copies)
+
+
+def test_many_passing_streams_leave_few_events(gpu, cache):
+    fill(cache, [x := random(KiB)])
+    for _ in range(100):
+        stream = gpu.create_stream()
+        fill(cache, [x], stream=stream.ptr)
+    [[extent]] = [mirror.owned for mirror in store_of(cache).entries()]
+    assert len(extent.block.fences) <= 16
+    cache.reclaim()
+    assert squeeze(gpu)
+
+
+@pytest.mark.parametrize("is_copied_first", [False, True])
+def test_a_lent_entry_gives_way_only_after_its_arrays_and_their_work(gpu, cache, is_copied_first):
+    x, stream, seen = random(SIZE), gpu.create_stream(), np.zeros(SIZE // 4, np.int32)
+    fill(cache, [x] * is_copied_first)
+    d = cache.shared(x, stream=stream)
+    look(cache)
+    assert not squeeze(gpu)
     assert pointer(cache.shared(x)) == pointer(d)
+    with gpu.hold(stream):
+        read_later(gpu, stream, d, seen)
+        del d
+        look(cache)
+        assert not squeeze(gpu)
+    assert np.array_equal(seen, x)
     assert cache.stats().bytes_uploaded == SIZE
+    assert squeeze(gpu)
+    assert same(cache.shared(x), x)
 
 
-def test_other_resources_and_contexts_do_without(gpu, cache):
+def test_a_loan_on_a_borrowed_stream_ends_when_that_turns_up_again(gpu, cache):
+    cache.shared(x := random(SIZE), stream=PER_THREAD)
+    look(cache)
+    assert not squeeze(gpu)
+    fill(cache, [x], stream=PER_THREAD)
+    look(cache)
+    cache.reclaim()
+    assert squeeze(gpu)
+
+
+def test_other_resources_and_contexts_are_not_listed(gpu, cache):
     with giving_way(gpu, resource=DriverResource(gpu)) as table:
-        fill(table, arrays(1))
-    with gpu.use_context(gpu.create_context()):
-        fill(cache, arrays(1))
-        cache.clear()
-    assert gpu.runtime.current().device.has_slabs is None
+        fill(table, xs := arrays(1))
+        with gpu.use_context(gpu.create_context()):
+            fill(cache, xs)
+            assert gpu.driver._devices[0].listed == {}
+            cache.clear()
 
 
-def forgets(driver):
-    allocate = driver.pool_malloc
-
-    def pool_malloc(pool, nbytes, stream):
-        ptr = allocate(pool, nbytes, stream)
-        driver._heap.cells[ptr].data.fill(0)
-        return ptr
-
-    return "pool_malloc", pool_malloc
-
-
-@pytest.mark.parametrize(
-    "flaw",
-    [
-        forgets,
-        lambda driver: ("physical_id", lambda ptr: None),
-        lambda driver: ("physical_id", lambda ptr: 7),
-        lambda driver: ("physical_id", lambda ptr, ask=driver.physical_id: (ask(ptr), ptr >> 16)),
-        lambda driver: ("pool_reserved", lambda pool: 0),
-        lambda driver: ("has_pools", lambda: False),
-    ],
-)
-def test_a_driver_that_fails_the_self_test_gets_plain_entries(gpu, cache, flaw, caplog):
-    setattr(gpu.driver, *flaw(gpu.driver))
-    with caplog.at_level(logging.INFO, "memotable"):
-        fill(cache, arrays(2) * 2)
-    assert (counts(cache), gpu.runtime.slabs) == ((2, 2), {})
-    assert caplog.text.count("cannot give way") == 1
-
-
-def test_a_full_device_puts_off_the_self_test(gpu):
-    xs = arrays(1)
-    with giving_way(gpu, limit=MiB) as table:
+@pytest.mark.parametrize("limit", [None, "100%"])
+def test_a_new_entry_leaves_a_tenth_of_the_device(gpu, limit):
+    with giving_way(gpu, limit=limit) as table, no_daemon():
         gpu.driver.context_id()
-        ptr = gpu.driver.malloc(MEMORY - GRANULE)
-        fill(table, xs)
-        assert len(table) == 0
-        gpu.driver.free(ptr)
-        fill(table, xs)
-        assert (len(table), len(gpu.runtime.slabs)) == (1, 1)
-
-
-def test_a_slab_that_cannot_be_parked_is_never_used_again(gpu, monkeypatch):
-    def fail(ptr, stream):
-        raise BackendError("injected")
-
-    with giving_way(gpu) as table, no_daemon():
-        fill(table, xs := arrays(2))
-        with monkeypatch.context() as patch, pytest.raises(BackendError, match="injected"):  # noqa: PT012
-            patch.setattr(gpu.driver, "pool_free", fail)
-            table.asarray(xs[0], stream=gpu.create_stream())
-        with pytest.warns(RuntimeWarning, match=f"leaked {GRANULE} device bytes"):
-            fill(table, xs[1:])
-        assert counts(table)[0] == 0
-
-
-def test_many_entries_share_few_slabs_and_waste_little(gpu, cache):
-    fill(cache, xs := arrays(1500, 8 * KiB))
-    assert len(cache) == len(xs)
-    assert len(gpu.runtime.slabs) < 30
-    assert used(gpu) <= 1500 * 8 * KiB * 9 / 8
-
-
-def test_busy_streams_do_not_each_add_an_eighth(gpu, cache):
-    fill(cache, xs := arrays(40, GRANULE))
-    before, copies = used(gpu), []
-    with contextlib.ExitStack() as holds:
-        for x in (ys := arrays(14, KiB)):
-            holds.enter_context(gpu.hold(stream := gpu.create_stream()))
-            copies.append(cache.asarray(x, stream=stream))
-    copies.clear()
-    assert len(cache) == len(xs) + len(ys)
-    assert used(gpu) - before < before
-
-
-def test_the_number_of_slabs_is_bounded(gpu, cache, monkeypatch):
-    monkeypatch.setattr(arena, "_MOST_SLABS", 3)
-    fill(cache, xs := arrays(5, GRANULE))
-    assert [x in cache for x in xs] == [True] * 3 + [False] * 2
-
-
-@pytest.mark.parametrize(("elsewhere", "slabs"), [(3, 3), (5, 1), (6, 0)])
-def test_other_devices_spare_pools_count_too(gpu, cache, monkeypatch, elsewhere, slabs):
-    monkeypatch.setattr(arena, "_MOST_SLABS", 3)
-    monkeypatch.setattr(gpu.driver, "spare_pools_elsewhere", lambda device: elsewhere)
-    fill(cache, xs := arrays(5, GRANULE))
-    assert sum(x in cache for x in xs) == slabs
-
-
-def test_evictions_make_room_in_place(gpu):
-    with giving_way(gpu, limit=2 * GRANULE) as table:
-        fill(table, xs := arrays(40))
-        assert xs[-1] in table
-        assert used(gpu) == 2 * GRANULE
-
-
-def test_scattered_survivors_do_not_keep_their_slabs(gpu, cache):
-    fill(cache, xs := arrays(64))
-    del xs[1::2], xs[1::2]
-    fill(cache, [large := random(2 * GRANULE)])
-    assert used(gpu) <= cache.stats().device_bytes * 5 / 4 + GRANULE
-    fill(cache, [*xs, large])
+        gpu.driver.malloc(MEMORY * 3 // 4)
+        fill(table, _ := arrays(32))
+        assert 0 < table.stats().device_bytes <= MEMORY // 4 - MEMORY // 10
 
 
 def test_a_lowered_cap_frees_memory(gpu, cache):
-    fill(cache, xs := arrays(32))
-    store_of(cache).caps.append(lambda _: GRANULE)
+    fill(cache, xs := arrays(8))
+    store_of(cache).caps.append(lambda _: SIZE)
     store_of(cache).enforce_caps()
-    assert used(gpu) == GRANULE
+    assert allocated(gpu) == SIZE
     assert xs[-1] in cache
 
 
-@pytest.mark.parametrize(("has_slabs", "idle"), [(None, 0), (None, 3), (False, 0)])
-def test_the_daemon_makes_room_for_other_processes(gpu, has_slabs, idle):
-    """A tenth of the device is 13 granules. What is idle in the default pool counts first."""
-    device, xs = gpu.runtime.current().device, arrays(32, GRANULE)
-    device.has_slabs = has_slabs
+@pytest.mark.usefixtures("either_way")
+def test_the_daemon_makes_room_for_other_processes(gpu):
+    """A tenth of the device is the size of 13 entries."""
     with giving_way(gpu) as table:
-        fill(table, xs)
+        fill(table, xs := arrays(32))
         with no_daemon():
-            table.reclaim()  # A busy daemon delays frees, so the pool may have any size.
-            results = [table.asarray(xs[-1]) for _ in range(idle)]
-            results.clear()
-            gpu.runtime.sweep()
-            assert device.pool.idle_bytes == idle * GRANULE
+            table.reclaim()
             gpu.driver.malloc(gpu.mem_info()[0])
         eventually(lambda: gpu.mem_info()[0] >= MEMORY // 10)
-        assert [x in table for x in xs] == [False] * (13 - idle) + [True] * (19 + idle)
+        assert [x in table for x in xs] == [False] * 13 + [True] * 19
 
 
-def test_the_daemon_frees_the_slabs_of_a_dead_table(gpu):
-    table, xs = giving_way(gpu), arrays(3)
-    fill(table, xs)
-    assert gpu.runtime.slabs
-    del table
-    eventually(lambda: not (allocated(gpu) or gpu.runtime.slabs))
-
-
-def test_a_pool_is_given_up_only_after_a_wait_has_seen_its_last_free_end(gpu, monkeypatch):
-    calls, driver, stream = [], gpu.driver, gpu.create_stream()
-
-    def spy(name, call):
-        monkeypatch.setattr(driver, name, lambda subject: (calls.append(name), call(subject))[1])
-
+def test_the_daemon_books_a_loss(gpu):
     with giving_way(gpu) as table:
-        fill(table, xs := arrays(1), stream=stream)
-        [slab] = gpu.runtime.slabs
-        with no_daemon(), gpu.hold(stream):
-            table.asarray(xs[0], stream=stream)
-            spy("synchronize_event", driver.synchronize_event)
-            spy("release_pool", driver.release_pool)
-            table.clear(), reaper.drain()
-            assert (slab.trim(), slab.lost, calls) == (0, True, [])
-        eventually(lambda: not gpu.runtime.slabs)
-        assert calls == ["synchronize_event", "release_pool"]
+        fill(table, _ := arrays(3))
+        take_whole_device(gpu)
+        eventually(lambda: store_of(table).stats().device_bytes == 0)
 
 
-def test_the_daemon_frees_a_slab_that_was_made_while_its_table_closed(gpu, monkeypatch):
-    def close_first(context):
-        table.close()
-        eventually(lambda: not (reaper.due or reaper.is_postponed(lru.giving_way)))
-        reaper.drain()
-        return True
-
-    table = giving_way(gpu)
-    lru = store_of(table).lru(gpu.runtime.current())
-    monkeypatch.setattr("memotable.cache.giving_way.has_slabs", close_first)
-    fill(table, arrays(1))
-    eventually(lambda: not gpu.runtime.slabs)
-
-
-def test_an_interrupt_leaves_no_slab_of_the_self_test(gpu, monkeypatch):
-    def interrupt(slab, work):
-        monkeypatch.undo()
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Slab, "_if_unused", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        arena.has_slabs(gpu.runtime.current())
-    assert gpu.runtime.slabs == {}
+@pytest.mark.usefixtures("either_way")
+def test_the_hooks_entries_expire_when_unused(gpu, cache):
+    old, fresh, explicit = xs = arrays(3)
+    fill(cache, xs)
+    for extent in store_of(cache).lrus[0].extents():
+        extent.last_use -= 10
+    fill_as_hook(cache, [fresh])
+    mark(cache, [old], is_explicit=False)
+    mark(cache, [explicit], is_explicit=True)
+    look(cache)
+    assert used(gpu) == 2 * SIZE
+    assert [x in cache for x in xs] == [False, True, True]
 
 
-def test_a_failed_self_test_waits_for_its_own_free_and_leaves_no_slab(gpu, monkeypatch):
-    driver, ended = gpu.driver, []
-    monkeypatch.setattr(driver, "physical_id", lambda ptr: None)
-    monkeypatch.setattr(driver, "event_done", lambda event: event in ended)
-    monkeypatch.setattr(driver, "synchronize_event", ended.append)
-    assert not arena.has_slabs(gpu.runtime.current())
-    assert gpu.runtime.slabs == {}
-
-
-def test_a_slab_that_fails_to_open_goes_whatever_other_streams_are_doing(gpu):
-    context, stream = gpu.runtime.current(), gpu.create_stream()
-    filler = gpu.driver.malloc(gpu.mem_info()[0] - GRANULE)
-    with gpu.hold(stream):
-        context.spare_events.append(context.mark(stream.ptr))
-        with pytest.raises(MemoryError):
-            arena.has_slabs(context)
-        assert gpu.runtime.slabs == {}
-    gpu.driver.free(filler)
-
-
-@pytest.mark.cuda
-def test_polling_and_dropping_a_slab_spare_a_capture_on_its_last_stream(backend):
-    stream, before = backend.create_stream(), set(backend.runtime.slabs)
-    with giving_way(backend) as table, no_daemon():
-        fill(table, arrays(1), stream=stream)
-        [slab] = set(backend.runtime.slabs) - before
-        counter = backend.xp.zeros(1, "i4")
-        counter += 1  # This compiles the kernel.
-        backend.driver.synchronize_context()
-        with stream:
-            stream.begin_capture(backend.xp.cuda.runtime.streamCaptureModeGlobal)
-            counter += 1
-            with slab.context:
-                slab.poll()
-            slab.lost = True
-            slab.trim()
-            stream.end_capture().launch(stream)
-            assert (int(counter[0]), slab in backend.runtime.slabs) == (2, False)
-
-
-def test_slabs_go_after_a_device_reset(gpu):
+def test_it_is_the_daemon_that_lets_them_expire(gpu, monkeypatch):
     with giving_way(gpu) as table:
-        fill(table, xs := arrays(3))
-        gpu.destroy_context(gpu.driver.primary_context(0))
-        fill(table, xs * 2)
-        assert counts(table) == (3, 6)
-        assert used(gpu) == GRANULE
+        fill_as_hook(table, _ := arrays(2))
+        monkeypatch.setattr("memotable.cache.giving_way._EXPIRY_S", 0)
+        eventually(lambda: used(gpu) == 0)
 
 
-def test_a_finalizer_may_use_the_slab_that_it_interrupts(gpu, cache, monkeypatch):
-    x, y = arrays(2)
-    for name in "pool_malloc", "physical_id", "copy_on_device", "pool_free":
-        fill(cache, [x, y])
-        with monkeypatch.context() as patch:
-            call, nested = getattr(gpu.driver, name), []
+@pytest.mark.usefixtures("either_way")
+def test_the_hooks_entries_are_released_on_all_devices(gpu, cache):
+    explicit, *xs = arrays(3)
+    fill(cache, [explicit])
+    mark(cache, [explicit], is_explicit=True)
+    fill_as_hook(cache, xs)
+    with gpu.use_device(1):
+        fill_as_hook(cache, xs)
+    with gpu.use_context(gpu.create_context()):
+        fill_as_hook(cache, xs)
+    store_of(cache).release_hook_entries()
+    assert used(gpu) == SIZE
+    with gpu.use_device(1):
+        assert used(gpu) == 0
+    assert (len(cache), explicit in cache) == (1, True)
 
-            def interrupted(*arguments, call=call, nested=nested, patch=patch):
-                patch.undo()
-                result = call(*arguments)
-                nested.append(cache.asarray(y))
-                return result
 
-            patch.setattr(gpu.driver, name, interrupted)
-            fill(cache, [x])
-        assert same(nested.pop(), y)
+def test_the_release_covers_entries_that_have_just_died(gpu, cache):
+    fill_as_hook(cache, arrays(2))
+    store_of(cache).release_hook_entries()
+    assert used(gpu) == 0
+
+
+def test_a_release_with_nothing_to_do_does_not_call_the_driver(gpu, cache, monkeypatch):
+    store = store_of(cache)
+    store.release_hook_entries()
+    assert gpu.runtime.contexts == {}
+    fill_as_hook(cache, _ := arrays(1))
+    store.release_hook_entries()
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu.driver, "is_alive", pytest.fail)
+        store.release_hook_entries()
+
+
+@pytest.mark.usefixtures("either_way")
+def test_the_release_spares_a_capture(gpu, cache):
+    fill_as_hook(cache, _ := arrays(2))
+    with gpu.capture(gpu.create_stream()):
+        store_of(cache).release_hook_entries()
+    assert used(gpu) == 0
+
+
+def test_a_device_reset_frees_the_entries_once(gpu, cache):
+    fill_as_hook(cache, xs := arrays(3))
+    gpu.destroy_context(gpu.driver.primary_context(0))
+    store_of(cache).release_hook_entries()
+    fill(cache, xs * 2)
+    assert counts(cache) == (3, 6)
+    gpu.runtime.sweep()
+    assert allocated(gpu) == 3 * SIZE
 
 
 def test_threads_and_a_hungry_library(gpu):
@@ -458,21 +371,40 @@ def test_threads_and_a_hungry_library(gpu):
             stream.synchronize()
             assert same(copy, x)
             if turn % 20 == seed:
-                for pool in list(gpu.driver._devices[0].pools):
-                    gpu.driver.trim_pool(pool)
+                with pytest.raises(MemoryError):
+                    gpu.driver.malloc(MEMORY + 1)
 
     with giving_way(gpu) as table:
-        assert arena.has_slabs(gpu.runtime.current())  # The trims below could make it fail.
         in_threads(*[lambda seed=seed: work(seed) for seed in range(4)])
         stats = table.stats()
         assert stats.hits + stats.misses + stats.refreshes == 480
         assert stats.evictions > 0
 
 
+@pytest.fixture
+def hooked():
+    """The default table, with the interposer on."""
+    memotable.install()
+    table = memotable.default_table()
+    table.clear()
+    store_of(table).gives_way = True  # The hook may wait for its first copy to do this.
+    gc.collect()
+    yield table
+    memotable.uninstall()
+    table.clear()
+
+
 def take_with_cuda_malloc(nbytes):
     import cupy
 
     cupy.cuda.runtime.free(cupy.cuda.runtime.malloc(nbytes))
+
+
+def take_with_cuda_malloc_async(nbytes):
+    from cupy.cuda import runtime
+
+    runtime.freeAsync(runtime.mallocAsync(nbytes, 0), 0)
+    runtime.deviceSynchronize()
 
 
 def take_with_torch(nbytes):
@@ -482,30 +414,73 @@ def take_with_torch(nbytes):
 
 
 @pytest.mark.cuda
+@pytest.mark.native
 @pytest.mark.whole_device
-@pytest.mark.parametrize("take", [take_with_cuda_malloc, take_with_torch])
+@pytest.mark.parametrize(
+    "take", [take_with_cuda_malloc, take_with_cuda_malloc_async, take_with_torch]
+)
 @pytest.mark.parametrize("nbytes", [MiB, 512 * MiB])
-def test_a_real_allocator_takes_the_room_of_idle_entries(backend, take, nbytes):
+def test_a_real_allocator_takes_the_room_of_idle_entries(hooked, take, nbytes):
     take(MiB)
-    with giving_way(backend) as table, no_daemon():
-        gc.collect()
-        free = table.reclaim().free_after
-        xs = [np.full(nbytes // 8, n + 1) for n in range(2 * GiB // nbytes)]
-        fill(table, xs * 2)
-        assert counts(table) == (len(xs), len(xs))
-        backend.xp.get_default_memory_pool().free_all_blocks()
-        take(free - GiB)
-        fill(table, xs)
-        assert counts(table)[1] > len(xs)
+    free, (hits, misses) = hooked.reclaim().free_after, counts(hooked)
+    xs = [np.full(nbytes // 8, n + 1) for n in range(2 * GiB // nbytes)]
+    fill(hooked, xs * 2)
+    mark(hooked, xs, is_explicit=True)
+    assert counts(hooked) == (hits + len(xs), misses + len(xs))
+    assert hooked.reclaim().free_after <= free - 2 * GiB + 64 * MiB
+    assert hooked.backend.xp.cuda.runtime.memGetInfo()[0] >= free - 64 * MiB
+    take(free - GiB)
+    assert hooked.stats().device_bytes <= GiB
+    fill(hooked, xs)
 
 
 @pytest.mark.cuda
-def test_a_real_stream_gets_the_same_block_behind_a_queued_free(backend, controls):
-    x, first, second = random(MiB), backend.create_stream(), backend.create_stream()
-    with giving_way(backend) as table:
-        for stream in (first, second) * 2:
-            fill(table, [x, x], stream=stream)  # The results' memory is pooled from now on.
-        with controls.hold(first):
-            copies = [table.asarray(x, stream=stream) for stream in (first, first, second)]
-        assert all(same(copy, x) for copy in copies)
-        assert counts(table) == (10, 1)
+@pytest.mark.native
+@pytest.mark.whole_device
+def test_a_real_allocation_waits_for_a_queued_hit(hooked, controls):
+    x, stream = np.full(2 * GiB // 8, 7), hooked.backend.create_stream()
+    fill(hooked, [x] * 3, stream=stream)
+    hooked.reclaim()
+    with controls.hold(stream):
+        copy = hooked.asarray(x, stream=stream)
+        nbytes, results = hooked.backend.mem_info()[0] + GiB + GiB // 2, []
+        thread = threading.Thread(target=lambda: results.append(take_with_cuda_malloc(nbytes)))
+        thread.start()
+        thread.join(0.5)
+    thread.join()
+    assert (results, x in hooked) == ([None], False)
+    assert same(copy, x)
+
+
+@pytest.mark.cuda
+@pytest.mark.whole_device
+@pytest.mark.parametrize("how", ["release", "expiry"])
+def test_a_child_process_gets_the_room_of_the_hooks_entries(hooked, how, monkeypatch):
+    free = hooked.reclaim().free_after
+    xs = [np.full(GiB // 8, n + 1) for n in range(4)]
+    fill_as_hook(hooked, xs)
+    if how == "release":
+        store_of(hooked).release_hook_entries()
+    else:
+        monkeypatch.setattr("memotable.cache.giving_way._EXPIRY_S", 0)
+        eventually(lambda: hooked.backend.mem_info()[0] > free - GiB - 256 * MiB)
+    child = run_python(f"import cupy; cupy.empty({free - 3 * GiB}, 'u1')")
+    assert child.returncode == 0, child.stderr
+
+
+@pytest.mark.cuda
+def test_the_look_and_the_release_spare_a_real_capture_on_the_last_stream(backend):
+    stream = backend.create_stream()
+    with giving_way(backend) as table, no_daemon():
+        fill_as_hook(table, _ := arrays(1), stream=stream)
+        table.reclaim()
+        counter = backend.xp.zeros(1, "i4")
+        counter += 1  # This compiles the kernel.
+        backend.driver.synchronize_context()
+        with stream:
+            stream.begin_capture(backend.xp.cuda.runtime.streamCaptureModeGlobal)
+            counter += 1
+            look(table)
+            store_of(table).release_hook_entries()
+            stream.end_capture().launch(stream)
+            assert (int(counter[0]), len(table)) == (2, 0)
