@@ -126,13 +126,14 @@ class Store:
         """
         for lru in list(self.lrus.values()):
             if (added := lru.extents_added) != lru.released_at:
-                contexts = [
-                    c for c in self.runtime.contexts.copy().values() if c.device is lru.device
-                ]
                 with ignoring(BackendError):  # The program will hear of a broken context itself.
-                    done = [release_hook_entries(c, lru) for c in contexts if c.check_alive()]
-                    if all(done):
+                    if self._release_from(lru):
                         lru.released_at = added
+
+    def _release_from(self, lru: DeviceLRU) -> bool:
+        contexts = [c for c in list(self.runtime.contexts.values()) if c.device is lru.device]
+        done = [release_hook_entries(c, lru) for c in contexts if c.check_alive()]
+        return all(done)
 
     def stats(self, device: int | None = None) -> Stats:
         return total([lru.stats() for n, lru in list(self.lrus.items()) if device in (None, n)])

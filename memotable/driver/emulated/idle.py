@@ -43,7 +43,7 @@ class Listing:
         """Wait for its work and free it, unless it is taken or this thread holds that work up."""
         pool, device, fences = self._pool, self._pool.device, self._fences
         with scheduler.lock:
-            is_stuck = any(is_held_here(fence.mark) for fence in fences)
+            is_stuck = any(map(is_held_here, [fence.mark for fence in fences]))
         if is_stuck or self._state != "idle" or fences is not self._fences:
             return
         self._state = "freeing"
