@@ -49,7 +49,11 @@ def test_the_page_cache_counts_as_free_on_an_integrated_gpu(monkeypatch, integra
     cuda = pytest.importorskip("memotable.driver.cuda")
     driver = object.__new__(cuda.CudaDriver)
     driver.current_device, driver._models = int, {0: MemoryModel(integrated=integrated)}
-    monkeypatch.setattr(cuda, "cu", SimpleNamespace(cuMemGetInfo=lambda: (0, GiB, 8 * GiB)))
+
+    def get_info(name, available, total):
+        available.value, total.value = GiB, 8 * GiB
+
+    driver._change = get_info
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=6 * GiB))
     assert driver.mem_info() == (free * GiB, 8 * GiB)
 
