@@ -23,9 +23,10 @@ import memotable
 from memotable.api import store_of
 from memotable.backends import get_backend
 from memotable.device.release import reaper
-from memotable.hook.adapter import Adapter
+from memotable.hook import copies
+from memotable.hook.adapter import Adapter, find_array_owner
 from memotable.hook.copier import Copier
-from memotable.hook.copies import Source
+from memotable.hook.naming import Listener
 from memotable.host.layout import Layout
 from memotable.interrupts import always, reraise_interrupt
 from memotable.locks import Rank, is_held_here, may_wait_for
@@ -138,18 +139,19 @@ def refresh_under_a_result(s):
 def through_the_hook(s, ptr):
     """An upload and a download, as an adapter makes them, for the device memory at `ptr`."""
     copier, library = Copier(lambda: s.table), Adapter(None, None)
-    library.name, library.prefers_engine = "toy", lambda direction, nbytes: True
-
-    def move(copy, method, a, *new):
-        copy.visit(0, lambda context: method(context, a, Layout.of(a), ptr, context.stream, *new))
+    library.name, context = "toy", s.backend.runtime.current()
 
     def upload(a):
-        copier.upload(library, Source.of(a), lambda up: move(up, up.send, a), pytest.fail)
+        def ours(copy):
+            copy.send(context, Layout.of(a), ptr, context.stream)
+
+        copies.upload(library, copier, a, ours, pytest.fail)
 
     def download(a):
-        copier.download(
-            library, a.nbytes, lambda down: move(down, down.fetch, a, True), pytest.fail
-        )
+        def ours(store):
+            copies.fetch(store, context, a, ptr, context.stream)
+
+        copies.download(library, copier, a.nbytes, ours, pytest.fail)
 
     return upload, download
 
@@ -159,13 +161,29 @@ def hooked_copies(s):
     s.spare = memotable.upload(x := s.host(MiB), backend=s.backend)
     s.backend.driver.synchronize_stream(0)
     upload, download = through_the_hook(s, pointer(s.spare))
+    upload(x)
 
     def round_trip():
         s.hosts.append(new := np.empty_like(x))
-        download(new), upload(new)
+        upload(x), download(new)
 
-    round_trip()
     return round_trip
+
+
+@call
+def named_uploads(s):
+    """The interposer's calls, for an array that gets an entry and then hits."""
+    s.spare = memotable.upload(x := s.host(MiB), backend=s.backend)
+    library = Adapter(None, None)
+    library.name = "toy"
+    listener = Listener(library, Copier(lambda: s.table), find_array_owner)
+
+    def upload():
+        answer = listener.ask(x, (x.ctypes.data, x.nbytes, pointer(s.spare), 1, 0))
+        listener.note((0, int(answer.is_served), x.nbytes, 0.0), answer)
+
+    upload()
+    return lambda: (upload(), upload())
 
 
 @call

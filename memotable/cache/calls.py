@@ -55,7 +55,7 @@ def ask(
     bounds = bounds or (start, start + host.nbytes)
     key = context.id, start, host.shape, host.strides, id(host.dtype), id(dtype), id(order)
     record = store.find(owner, bounds)
-    plan = record.recent.get(key) if record is not None and record.recent else None
+    plan = record.plans.get(key) if record is not None and record.plans else None
     if plan is not None:
         layout = plan.layout
     else:

@@ -27,7 +27,7 @@ SMALLEST_PART = 1 * MiB  # Less than this of an array that can never fit is not 
 _ASIDE = SMALL
 
 
-def stream_for(store: Store, context: Context, nbytes: int, stream: Stream) -> Stream:
+def stream_for(context: Context, nbytes: int, stream: Stream) -> Stream:
     """The stream to fill a new extent on."""
     return context.stream if nbytes >= _ASIDE else stream
 
@@ -174,7 +174,7 @@ class Fill:
         spans = merge([*self._stale(span), *mirror.extents.gaps(span)]) if parts else [span]
         kept = [(*ok, old) for a, b, old in parts for ok in subtract((a, b), spans)]
         replaced = mirror.replaced_by(span) if parts else set()
-        stream = stream_for(self._store, context, 0 if kept else span[1] - span[0], self._stream)
+        stream = stream_for(context, 0 if kept else span[1] - span[0], self._stream)
         extent = Extent(mirror, span)
         if not self._allocate(extent, replaced, stream, needed, lendable):
             return None

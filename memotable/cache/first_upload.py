@@ -32,7 +32,7 @@ def first_upload(
         if mirror.owned or in_part:
             return Outcome.DECLINED
         mirror.is_explicit |= want is not Want.HOOKED
-        on, stager = stream_for(store, context, nbytes, stream), store.backend.stager
+        on, stager = stream_for(context, nbytes, stream), store.backend.stager
         extent = Extent(mirror, span := (0, nbytes))
         if allocate(store, extent, nbytes, on, needed=not ptr, lendable=not ptr):
             allocation = extent.allocation

@@ -37,7 +37,7 @@ def new_plan(record: Owner, context: Context, start: int, nbytes: int) -> Plan |
 def plan_for_bytes(record: Owner, context: Context, start: int, nbytes: int) -> Plan | None:
     """As `new_plan`, but it is remembered."""
     key = context.id, start, nbytes
-    plan = record.recent.get(key) if record.recent else None
+    plan = record.plans.get(key) if record.plans else None
     if plan is not None and not plan.mirror.dropped:
         return plan
     if (plan := new_plan(record, context, start, nbytes)) is not None:

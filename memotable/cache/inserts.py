@@ -57,7 +57,7 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
             mirror.monitor.adopt(route.span, store.validate)
             mirror.install(extent, replaced)
         _adopt(store, extent, ptr, source, stream)
-        mirror.site, mirror.layout = call_site(), layout
+        mirror.site, mirror.layout, mirror.is_explicit = call_site(), layout, True
         with store.lock:
             store.count(mirror)
             context.device.note("insert")

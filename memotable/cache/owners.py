@@ -35,21 +35,21 @@ class Plan:
 class Owner(DeathWatch):
     """The weak reference to an owner. Ids are reused at once, so a hit checks `owner()` too."""
 
-    __slots__ = ("bounds", "credit", "ident", "mirrors", "recent", "unmapper")
+    __slots__ = ("bounds", "credit", "ident", "mirrors", "plans", "unmapper")
 
     bounds: Span  # The addresses that it owned when its mirrors were made.
     credit: int  # What its sparse views have cost, toward mirroring all that they reach.
     ident: int
     mirrors: dict[tuple[int, Any], Mirror]  # By context id and image.
-    recent: dict[Hashable, Plan] | None  # They all go whenever one of its mirrors does.
+    plans: dict[Hashable, Plan] | None  # They all go whenever one of its mirrors does.
     unmapper: object  # For an owner of borrowed memory, a weak reference that ends its watches.
 
     def remember(self, key: Hashable, plan: Plan) -> None:
         """Keep a plan. Plans are cheap to make again, so when there are too many, all go."""
         low, high = self.bounds
         most = min(_FEW_PLANS + (high - low) // _OWNER_BYTES_PER_PLAN, _MOST_PLANS)
-        if (plans := self.recent) is None or len(plans) >= most:
-            self.recent = plans = {}
+        if (plans := self.plans) is None or len(plans) >= most:
+            self.plans = plans = {}
         plans[key] = plan
 
 

@@ -190,7 +190,7 @@ class Store:
     def _new_owner(self, owner: object, bounds: Span) -> Owner:
         record = reaper.on_death(owner, self._owner_died, id(owner), Owner)
         record.ident, record.bounds, record.credit = id(owner), bounds, 0
-        record.mirrors, record.recent = {}, None
+        record.mirrors, record.plans = {}, None
         if bounds[1] - bounds[0] >= SMALL and is_borrowed(owner):
             record.unmapper = weakref.ref(owner, functools.partial(_release_pages, record.mirrors))
         return record
@@ -323,7 +323,7 @@ class Store:
     def _unlist(self, mirror: Mirror) -> None:
         """The last mirror takes the owner's record along."""
         if isinstance(record := mirror.owner, Owner):
-            key, record.recent = (mirror.context.id, mirror.image), None
+            key, record.plans = (mirror.context.id, mirror.image), None
             if key in record.mirrors and record.mirrors[key] is mirror:
                 del record.mirrors[key]
             self._unlist_if_empty(record)

@@ -30,8 +30,6 @@ class Allocation:
     Its owner serializes all calls.
     """
 
-    lendable = True  # Arrays may be made over it.
-
     __slots__ = (
         "__weakref__",
         "_behind",
@@ -197,6 +195,7 @@ class Allocation:
         block = self.block
         # An array that is out may be used again on any stream that it was handed out for.
         users = dict(block.streams) if self.lease() is not None or self.source is not None else {}
+        users.pop(self.context.stream.key, None)  # That one has only filled it.
         try:
             if block.streams.keys() - {but.key}:
                 self.context.driver.call_relaxed(block.fence_streams, but.key)

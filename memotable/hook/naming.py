@@ -42,16 +42,15 @@ class Listener:
         self._library = library
         self._copier = copier
         self._find_owner = find_owner
-        self._call_naming = loader.engine().call_naming
 
     def call(self, source: object, stock: Callable[..., T], /, *args: Any, **options: Any) -> T:
         """Return `stock(*args, **options)`, whose upload may be of `source`."""
-        result: T = self._call_naming(self, source, stock, args, options)
+        result: T = loader.engine().call_naming(self, source, stock, args, options)
         return result
 
     def naming_nothing(self, stock: Callable[..., T]) -> Callable[..., T]:
         """A wrapper that only records the function's copies for the line that calls it."""
-        return lambda *args, **options: self._call_naming(self, None, stock, args, options)
+        return lambda *args, **options: loader.engine().call_naming(self, None, stock, args, options)
 
     def ask(self, source: Any, copy: tuple[int, int, int, int, int]) -> Answer:
         start, nbytes, ptr, handle, stream_id = copy

@@ -45,7 +45,7 @@ SCRIPT = [
     ("move", "device 0"),
     ("reclaim", True),
 ]
-SLAB_SCRIPT = [
+GIVING_WAY_SCRIPT = [
     ("request", "asarray", 0, "half", "default", False),
     ("request", "asarray", 0, "flipped", "handle", False),
     ("lose_and_request", "asarray", 1, "whole", "first", False),
@@ -55,7 +55,7 @@ SLAB_SCRIPT = [
     ("request", "asarray", 3, "whole", "default", False),
     ("crowd",),
 ]
-SCRIPTS = {"default": SCRIPT, "gives way": SLAB_SCRIPT}
+SCRIPTS = {"default": SCRIPT, "gives way": GIVING_WAY_SCRIPT}
 
 
 def run_script(resource, error, fail_at):
@@ -76,7 +76,7 @@ def run_script(resource, error, fail_at):
 
 @pytest.mark.parametrize("resource", SCRIPTS)
 def test_the_scripts_take_every_step_and_leak_nothing(resource):
-    assert {name for name, *_ in SCRIPT + SLAB_SCRIPT} == set(STEPS)
+    assert {name for name, *_ in SCRIPT + GIVING_WAY_SCRIPT} == set(STEPS)
     with no_gc():
         model, leaked, admitted = run_script(resource, None, None)
     assert (leaked, admitted) == (0, 0)
@@ -95,7 +95,7 @@ def test_any_call_may_fail(resource, error):
                 break
             failed.add(model.faults.failed)
             assert leaked <= admitted, (number, model.faults.failed)
-    own = {"malloc", "free"} if resource == "default" else {"physical_id", "release_pool"}
+    own = {"malloc", "free"} if resource == "default" else {"listing", "wait_event"}
     assert {"pool_malloc", "pool_free", "record", "copy_to_device", *own} <= failed
 
 

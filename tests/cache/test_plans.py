@@ -261,7 +261,7 @@ def test_a_forked_child():
         for _ in range(4):
             table.asarray(x)
         [owner] = store_of(table).owners.values()
-        [plan] = owner.recent.values()
+        [plan] = owner.plans.values()
         if not os.fork():
             os._exit(plan.mirror.monitor.recheck(plan.proof, "auto"))
         print(os.wait()[1], plan.mirror.monitor.recheck(plan.proof, "auto"))
@@ -276,9 +276,9 @@ def test_plans_are_few_and_go_with_their_mirror(table, how):
     [owner] = store_of(table).owners.values()
     for at in range(100):
         assert is_hit(table, x[at:], how)
-        assert len(owner.recent) <= 16
+        assert len(owner.plans) <= 16
     table.clear()
-    assert not owner.recent
+    assert not owner.plans
 
 
 def test_a_bad_order_is_refused_though_there_are_plans(table):
