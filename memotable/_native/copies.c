@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 
+#include "probe.h"
 #include "ring_pool.h"
 
 enum {
@@ -91,6 +92,8 @@ static Outcome examine(Copy *copy) {
         cuda_memory_at(device_of(copy) + last).kind != DEVICE)
         return UNAVAILABLE_NOW;
     if (cuda_memory_at(host_of(copy) + last).kind != PAGEABLE) return NOT_PAGEABLE;
+    /* A device pointer that has been freed looks like pageable memory. */
+    if (!is_readable(host_of(copy))) return UNAVAILABLE_NOW;
     if (cuda.cuStreamGetCtx(copy->stream, &streams) || streams != current ||
         cuda.cuStreamGetId(copy->stream, &copy->stream_id) || reads_host_memory())
         return UNAVAILABLE_NOW;

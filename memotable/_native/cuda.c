@@ -35,8 +35,9 @@ Memory cuda_memory_at(uint64_t address) {
     uint64_t type = 0, is_managed = 0, start = 0, size = 0;
     int attributes[] = {MEMORY_TYPE, IS_MANAGED, RANGE_START, RANGE_SIZE};
     void *values[] = {&type, &is_managed, &start, &size};
-    if (!address || cuda.cuPointerGetAttributes(4, attributes, values, address))
-        return (Memory){.kind = UNKNOWN};
+    if (!address) return (Memory){.kind = UNKNOWN};
+    int result = cuda.cuPointerGetAttributes(4, attributes, values, address);
+    if (result) return (Memory){.kind = result == NOT_INITIALIZED ? PAGEABLE : UNKNOWN};
     MemoryKind kind = is_managed          ? MANAGED
                       : type == ON_DEVICE ? DEVICE
                       : type == ON_HOST   ? PINNED

@@ -55,6 +55,7 @@
       (, pool, stream))                                                                            \
     X(WRITTEN_OUT, cuMemCreate, )                                                                  \
     X(WRITTEN_OUT, cuMemGetInfo_v2, )                                                              \
+    X(WRITTEN_OUT, cuMemHostRegister, )                                                            \
     X(WRITTEN_OUT, cuMemHostRegister_v2, )                                                         \
     X(WRITTEN_OUT, cuMemHostUnregister, )                                                          \
     X(WRITTEN_OUT, cuGetProcAddress, )                                                             \
@@ -117,17 +118,28 @@ static atomic_bool is_on;
 
 /* Allocations */
 
+/* Asking for the device with no context would be an error, which a sanitizer would report. */
 static int current_device(void) {
+    void *context;
     int device;
-    return cuda.cuCtxGetDevice(&device) ? -1 : device;
+    return cuda.cuCtxGetCurrent(&context) || !context || cuda.cuCtxGetDevice(&device) ? -1 : device;
 }
 
-/* Free idle entries, and return whether the allocation is worth trying again. */
-static bool make_room(int device, size_t nbytes) {
+/* One thread gives way at a time. Another that fails meanwhile may find nothing idle, though the
+   room that it needs is on its way. */
+static pthread_mutex_t giving_way = PTHREAD_MUTEX_INITIALIZER;
+static atomic_size_t times_given_way;
+
+static void give_way(int device, size_t nbytes) {
+    pthread_mutex_lock(&giving_way);
+    if (idle_bytes(device) && idle_free(device, nbytes)) times_given_way++;
+    pthread_mutex_unlock(&giving_way);
+}
+
+static void make_room(int device, size_t nbytes) {
     size_t available = 0, total;
-    if (!is_on || !idle_bytes(device)) return false;
-    if (device == current_device()) cuda.cuMemGetInfo_v2(&available, &total);
-    return idle_free(device, max(nbytes - min(nbytes, available), 64 * MiB)) > 0;
+    if (idle_bytes(device) && device == current_device()) cuda.cuMemGetInfo_v2(&available, &total);
+    give_way(device, max(nbytes - min(nbytes, available), 64 * MiB));
 }
 
 /* The driver's own allocations, as for a kernel's code or stacks, cannot be seen or tried again. So
@@ -136,13 +148,17 @@ static void keep_headroom(void) {
     size_t available, total;
     int device = is_on ? current_device() : -1;
     if (idle_bytes(device) && !cuda.cuMemGetInfo_v2(&available, &total) && available < total / 20)
-        idle_free(device, total / 10 - available);
+        give_way(device, total / 10 - available);
 }
 
+/* An allocation is worth trying again if any thread has freed idle entries since it began. */
 #define RETRY(call, device, nbytes)                                                                \
     int result;                                                                                    \
-    do result = call;                                                                              \
-    while (result == OUT_OF_MEMORY && make_room(device, nbytes))
+    for (size_t before = times_given_way; (result = call) == OUT_OF_MEMORY && is_on;) {            \
+        make_room(device, nbytes);                                                                 \
+        if (before == times_given_way) break;                                                      \
+        before = times_given_way;                                                                  \
+    }
 
 #define ALLOCATION(name, parameters, arguments, nbytes)                                            \
     static int wrap_##name parameters {                                                            \
@@ -183,11 +199,16 @@ static int wrap_cuMemGetInfo_v2(size_t *available, size_t *total) {
 
 /* Registrations are noted even while the wrappers are off, so that the list stays whole. */
 
-static int wrap_cuMemHostRegister_v2(void *memory, size_t nbytes, unsigned flags) {
-    int result = REAL(cuMemHostRegister_v2)(memory, nbytes, flags);
-    if (!result) registration_add((uintptr_t)memory, nbytes);
-    return result;
-}
+#define REGISTRATION(name)                                                                         \
+    static int wrap_##name(void *memory, size_t nbytes, unsigned flags) {                          \
+        Registration *registration = registration_begin((uintptr_t)memory, nbytes);                \
+        int result = REAL(name)(memory, nbytes, flags);                                            \
+        registration_end(registration, !result);                                                   \
+        return result;                                                                             \
+    }
+
+REGISTRATION(cuMemHostRegister)
+REGISTRATION(cuMemHostRegister_v2)
 
 static int wrap_cuMemHostUnregister(void *memory) {
     int result = REAL(cuMemHostUnregister)(memory);
@@ -219,11 +240,19 @@ static EntryPoint points[ENTRY_POINT_COUNT] = {ENTRY_POINTS(ROW)};
 
 static const char *failure;
 
+/* A driver may answer look-ups with other functions than it exports, which then get no wrapper. */
+static bool sees_every_registration(void) {
+    void *context, *function = NULL;
+    if (REAL(cuGetProcAddress_v2))
+        wrap_cuGetProcAddress_v2("cuMemHostRegister", &function, 12000, 0, NULL);
+    return function == wrap_cuMemHostRegister_v2 &&
+           cuda.cuCtxGetCurrent(&context) == NOT_INITIALIZED;
+}
+
 static void bind_wrappers(void) {
-    void *context;
     if ((failure = cuda_load()) || (failure = rebind(cuda.library, points, ENTRY_POINT_COUNT)))
         return;
-    if (cuda.cuCtxGetCurrent(&context) == NOT_INITIALIZED) registrations_are_all_seen();
+    if (sees_every_registration()) registrations_are_all_seen();
 }
 
 const char *interposer_start(size_t core_limit) {

@@ -4,13 +4,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <link.h>
-#include <linux/futex.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
+#include "probe.h"
 #include "util.h"
 
 #ifndef __GLIBC__
@@ -34,18 +33,6 @@ typedef struct {
 
 static char failure[512];
 
-/* The kernel reads a futex, or adds zero to it, and answers EFAULT where we would crash. */
-static bool is_readable(void *word) {
-    return syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, word, 0) >= 0 ||
-           errno != EFAULT;
-}
-
-static bool is_writable(void *word) {
-    unsigned unused = 0;
-    int add_zero = FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_LT, 0);
-    return syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0, word, add_zero) >= 0;
-}
-
 static const ElfW(Phdr) * segment_of(const struct dl_phdr_info *object, const void *address) {
     for (const ElfW(Phdr) *each = object->dlpi_phdr; each < object->dlpi_phdr + object->dlpi_phnum;
          each++)
@@ -61,7 +48,8 @@ replace(const Rebinding *work, const ElfW(Phdr) * segment, uintptr_t *word, uint
         uintptr_t to) {
     void *page = (void *)((uintptr_t)word & -work->page);
     int read_only = is_writable(word) ? 0 : PROT_READ | (segment->p_flags & PF_X ? PROT_EXEC : 0);
-    if (read_only && mprotect(page, work->page, read_only | PROT_WRITE)) return false;
+    if (read_only && (errno != EFAULT || mprotect(page, work->page, read_only | PROT_WRITE)))
+        return false;
     __atomic_compare_exchange_n(word, &from, to, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
     if (read_only) mprotect(page, work->page, read_only);
     return true;
@@ -110,8 +98,7 @@ static void rebind_segment(const Rebinding *work, const ElfW(Phdr) * segment, ui
             off_t offset = (off_t)(page / work->page * sizeof *entries);
             is_known = pread(work->pagemap, entries, sizeof entries, offset) == sizeof entries;
         }
-        if ((!is_known || has_been_written(entries[i % PAGEMAP_BATCH])) &&
-            is_readable((void *)page))
+        if ((!is_known || has_been_written(entries[i % PAGEMAP_BATCH])) && is_readable(page))
             rebind_words(work, segment, max(page, start), min(page + work->page, stop));
     }
 }
@@ -169,12 +156,17 @@ const char *rebind(void *library, EntryPoint *points, size_t count) {
                       .page = (size_t)sysconf(_SC_PAGESIZE)};
     bool found = find_functions(library, &work);
     dlerror(); /* The program must not find the error of one of our look-ups. */
+    for (size_t i = 0; !found && i < count; i++) points[i].real = NULL;
     if (!found) return failure;
     if (dl_iterate_phdr(rebind_symbols, &work)) {
         snprintf(failure, sizeof failure, "the CUDA driver's symbols cannot be changed: %s",
                  strerror(work.error));
         return failure;
     }
+    /* This takes the loader's lock, and so waits for a dlopen that has read the old symbols. That
+       could otherwise store one after the search, or protect a page as we write to it. */
+    Dl_info unused;
+    dladdr(failure, &unused);
     work.pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
     dl_iterate_phdr(rebind_copies, &work);
     if (work.pagemap >= 0) close(work.pagemap);

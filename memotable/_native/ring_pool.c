@@ -31,11 +31,12 @@ static bool is_dead(const Slot *slot) {
     return cuda_memory_at((uintptr_t)slot->ring.memory).kind == PAGEABLE;
 }
 
+/* A job that outlives its context may still be writing to the ring. No later one can claim it. */
 static void unmap_dead_rings(void) {
     for (Pool *pool = pools; pool; pool = pool->next)
         for (Slot *slot = pool->slots; slot < pool->slots + RING_COUNT; slot++)
             if (slot->state == READY && is_dead(slot) && change_state(slot, READY, CLOSED) &&
-                slot->mapping)
+                !atomic_exchange(&slot->ring.in_use, true) && slot->mapping)
                 munmap(slot->mapping, slot->ring.size + HUGE_PAGE);
 }
 
@@ -57,6 +58,8 @@ static char *register_memory(Slot *slot, size_t size) {
     if (mapping == MAP_FAILED) return NULL;
     char *memory = mapping + -(uintptr_t)mapping % HUGE_PAGE;
     madvise(mapping, size + HUGE_PAGE, MADV_HUGEPAGE);
+    /* After a fork, copy-on-write could part us from the pages that the device has. */
+    madvise(mapping, size + HUGE_PAGE, MADV_DONTFORK);
     /* This takes the faults outside the driver's lock. */
     for (size_t offset = 0; offset < size; offset += HUGE_PAGE) memory[offset] = 0;
     if (cuda.cuMemHostRegister_v2(memory, size, PORTABLE)) {
