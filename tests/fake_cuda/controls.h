@@ -28,6 +28,8 @@ size_t fake_misuses(void); /* Each is also printed, after "fake CUDA misuse: ". 
 
 size_t fake_free_memory(int device);
 void fake_set_attribute(int attribute, int value);
+/* Make cuGetProcAddress answer for cuMemHostRegister with an address that is not exported. */
+void fake_hide_exports(void);
 /* Read device memory as it is now, without running any queued work. */
 void fake_peek(void *to, uint64_t from, size_t nbytes);
 

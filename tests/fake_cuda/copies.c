@@ -32,6 +32,7 @@ static int check(uint64_t address, size_t nbytes, Side side) {
     const Block *block = block_at(address);
     if (is_device_address(address) && (!block || block->free_id))
         return misuse(CU_INVALID_VALUE, "device memory was used after its free");
+    if (!block && block_at(address + nbytes - 1)) return CU_INVALID_VALUE;
     if (!block) return address && side != ON_DEVICE ? CU_SUCCESS : CU_INVALID_VALUE;
     if (side == ON_HOST && block->kind == DEVICE) return CU_INVALID_VALUE;
     return bytes_at(address, nbytes) ? CU_SUCCESS : CU_INVALID_VALUE;

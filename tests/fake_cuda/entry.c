@@ -8,7 +8,7 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static enum { NEW, RUNNING, FORKED, EXITED } _Atomic state;
 static atomic_size_t errors, misuses;
-static atomic_bool traces;
+static atomic_bool traces, hides_exports;
 static _Thread_local bool holds_lock;
 
 typedef struct Rule {
@@ -115,7 +115,18 @@ static int first_version(const char *name) {
 }
 
 /* This stands for every function that the fake lacks, since cuda.core insists on finding all. */
-static int unsupported(void) { return errors++, CU_NOT_SUPPORTED; }
+static int unsupported(void) {
+    errors++;
+    return CU_NOT_SUPPORTED;
+}
+
+__attribute__((visibility("default"))) int cuMemHostRegister_v2(char *, size_t, unsigned);
+
+static int hidden_register(char *bytes, size_t nbytes, unsigned flags) {
+    return cuMemHostRegister_v2(bytes, nbytes, flags);
+}
+
+void fake_hide_exports(void) { hides_exports = true; }
 
 API(cuGetProcAddress_v2, NOTHING,
     (const char *name, void **function, int version, uint64_t flags, int *status),
@@ -132,6 +143,7 @@ API(cuGetProcAddress_v2, NOTHING,
         best = rank;
         *function = entry->function;
     }
+    if (hides_exports && *function == cuMemHostRegister_v2) *function = hidden_register;
     if (status) *status = !*function;
     return CU_SUCCESS;
 }

@@ -154,6 +154,11 @@ API(cuMemHostRegister_v2, CONTEXT, (char *bytes, size_t nbytes, unsigned flags),
     return add_host_block(REGISTERED, bytes, nbytes), 0;
 }
 
+API(cuMemHostRegister, CONTEXT, (char *bytes, size_t nbytes, unsigned flags),
+    (bytes, nbytes, flags)) {
+    return cuMemHostRegister_v2_body(bytes, nbytes, flags);
+}
+
 API(cuMemHostUnregister, STARTED, (uint64_t start), (start)) {
     if (!block_at(start)) return CU_HOST_MEMORY_NOT_REGISTERED;
     return release(start, 1 << REGISTERED, CU_INVALID_VALUE);

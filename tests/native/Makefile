@@ -13,8 +13,11 @@ EXTENSION = $(FLAGS) -O3 -shared -fPIC -DPy_LIMITED_API=0x030B0000 -isystem $(IN
 SANITIZE_thread = thread
 SANITIZE_address = address,undefined
 
-.PHONY: all warnings arm64 thread address
-all: warnings arm64 thread address
+# Older sanitizers crash at start-up on kernels that randomize addresses widely, hence setarch.
+RUN = $(shell setarch -R true 2>/dev/null && echo setarch -R) timeout 600
+
+.PHONY: all warnings arm64 thread address interposer-thread interposer-address
+all: warnings arm64 thread address interposer-thread interposer-address
 
 warnings: | $(OUT)
 	$(CC) $(EXTENSION) -o $(OUT)/engine.so
@@ -22,11 +25,16 @@ warnings: | $(OUT)
 arm64: | $(OUT)
 	$(ARM64_CC) $(EXTENSION) -o $(OUT)/engine-arm64.so
 
-# Older sanitizers crash at start-up on kernels that randomize addresses widely, hence setarch.
 thread address: | $(OUT)
 	$(CC) $(FLAGS) -O1 -g -fsanitize=$(SANITIZE_$@) -fno-sanitize-recover=all $(CORE) stress.c -lm \
 		-o $(OUT)/stress-$@
-	$(shell setarch -R true 2>/dev/null && echo setarch -R) timeout 600 $(OUT)/stress-$@ $(JOBS)
+	$(RUN) $(OUT)/stress-$@ $(JOBS)
+
+# SCENARIOS= names some to run.
+interposer-thread interposer-address: interposer-%:
+	$(MAKE) -C interposer OUT=$(abspath $(OUT))/$@ SOURCES=$(abspath $(SOURCES)) \
+		FLAGS="$(filter-out -I%,$(FLAGS))" SANITIZE=$(SANITIZE_$*)
+	LD_LIBRARY_PATH=$(OUT)/$@ $(RUN) $(OUT)/$@/scenarios $(SCENARIOS)
 
 $(OUT):
 	mkdir -p $@
