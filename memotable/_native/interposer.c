@@ -130,32 +130,33 @@ static int current_device(void) {
 static pthread_mutex_t giving_way = PTHREAD_MUTEX_INITIALIZER;
 static atomic_size_t times_given_way;
 
-static void give_way(int device, size_t nbytes) {
+/* `before` is that count from when the caller found too little room. */
+static void give_way(int device, size_t nbytes, size_t before) {
     pthread_mutex_lock(&giving_way);
-    if (idle_bytes(device) && idle_free(device, nbytes)) times_given_way++;
+    if (before == times_given_way && idle_free(device, nbytes)) times_given_way++;
     pthread_mutex_unlock(&giving_way);
 }
 
-static void make_room(int device, size_t nbytes) {
+static void make_room(int device, size_t nbytes, size_t before) {
     size_t available = 0, total;
     if (idle_bytes(device) && device == current_device()) cuda.cuMemGetInfo_v2(&available, &total);
-    give_way(device, max(nbytes - min(nbytes, available), 64 * MiB));
+    give_way(device, max(nbytes - min(nbytes, available), 64 * MiB), before);
 }
 
 /* The driver's own allocations, as for a kernel's code or stacks, cannot be seen or tried again. So
    when under a twentieth of the device is free, idle entries go until a tenth is. */
 static void keep_headroom(void) {
-    size_t available, total;
+    size_t available, total, before = times_given_way;
     int device = is_on ? current_device() : -1;
     if (idle_bytes(device) && !cuda.cuMemGetInfo_v2(&available, &total) && available < total / 20)
-        give_way(device, total / 10 - available);
+        give_way(device, total / 10 - available, before);
 }
 
 /* An allocation is worth trying again if any thread has freed idle entries since it began. */
 #define RETRY(call, device, nbytes)                                                                \
     int result;                                                                                    \
     for (size_t before = times_given_way; (result = call) == OUT_OF_MEMORY && is_on;) {            \
-        make_room(device, nbytes);                                                                 \
+        make_room(device, nbytes, before);                                                         \
         if (before == times_given_way) break;                                                      \
         before = times_given_way;                                                                  \
     }
