@@ -6,7 +6,7 @@
 
 enum { SIZE = 3 * MiB };
 
-static atomic_size_t rounds, signals;
+static atomic_size_t copying_threads, signals;
 
 static void round_trip(uint64_t device, char *from) {
     char *to = calloc(SIZE, 1);
@@ -32,16 +32,19 @@ SCENARIO(a_child_forked_before_cuda_starts_is_hooked) {
 
 static void *copy_until_the_driver_ends(void *unused) {
     char *host = new_host(SIZE);
+    uint64_t device = new_device(SIZE);
+    round_trip(device, host);
+    copying_threads++;
     int result;
-    for (uint64_t device = new_device(SIZE); !(result = cuMemcpyHtoD_v2(device, host, SIZE));)
-        rounds++;
+    do result = cuMemcpyHtoD_v2(device, host, SIZE);
+    while (!result);
     EQUAL(result, CU_DEINITIALIZED);
     return unused;
 }
 
 static void copy_in_the_background(void) {
     for (int i = 0; i < 2; i++) pthread_detach(spawn(copy_until_the_driver_ends, NULL));
-    UNTIL(rounds > 3);
+    UNTIL(copying_threads == 2);
 }
 
 SCENARIO(a_child_forked_during_copies_gets_the_drivers_error) {
