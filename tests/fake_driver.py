@@ -62,6 +62,20 @@ def run_on_fake_driver(code, *args, check=True, **environment):
     return done
 
 
+def on_fake_driver(**environment):
+    """Make a test that takes no arguments run its body in such a process."""
+
+    def decorate(body):
+        def test():
+            code = "import runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]].body()"
+            run_on_fake_driver(code, body.__code__.co_filename, body.__name__, **environment)
+
+        test.body = body
+        return test
+
+    return decorate
+
+
 # The rest is for the code that runs in that process.
 
 
