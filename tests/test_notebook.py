@@ -142,6 +142,7 @@ def test_jax_is_hooked_until_the_extension_is_unloaded(run):
     pytest.importorskip("jax")
     if why_no_cuda() is None:
         pytest.skip("the test with CuPy covers this")
+    run("import memotable.hook\nmemotable.hook.start_interposer = lambda: None")  # No driver loads.
     run("%env MEMOTABLE_BACKEND=cuda\n%reload_ext memotable\nimport jax_on_cpu")
     run("table = memotable.default_table()\nbefore = table.stats().hits")
     loop = "x = jax_on_cpu.upload_five_times()\ntable.stats().hits - before, len(table)"

@@ -32,7 +32,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(recorder := Recorder(config.getoption("outcomes")))
     if config.getoption("hook"):
         rules.SMALLEST = jax_adapter.SMALLEST = jax_adapter.SMALLEST_UNCACHED = THRESHOLD
-        loader.engine().set_smallest_copy(THRESHOLD)
+        if (native := loader.extension()) is not None:
+            native.set_smallest_copy(THRESHOLD)
         # JAX would keep copies this small: they pay for no compiling, and are worth no wait.
         jax_arrays.FIRST_BUDGET, jax_adapter.STOCK_BYTES_PER_S = math.inf, THRESHOLD
         copies.Upload.send = recorder.counting("uploads", copies.Upload.send)

@@ -10,13 +10,12 @@ enum {
     LARGEST_REFILL = 16 * MiB,
     RECENT_SOURCES = 8, /* An allocator hands a loop's temporaries fewer addresses than this. */
     SAMPLES = 8,
-    DRIVER_STAGING = MiB, /* The driver takes this much without waiting for the stream. */
     INTEGRATED = 18,
     USES_HOST_PAGE_TABLES = 100,
 };
 
 static Counts own_counts;
-CopySettings copy_settings = {.counts = &own_counts};
+CopySettings copy_settings = {.smallest = MiB, .counts = &own_counts};
 _Thread_local Caller *copy_caller;
 
 static uint64_t host_of(const Copy *copy) {
@@ -83,7 +82,7 @@ static Outcome examine(Copy *copy) {
     size_t last = copy->nbytes - 1;
     void *current, *streams;
     int is_capturing;
-    if (copy->nbytes < SMALLEST_COPY) return SMALL;
+    if (copy->nbytes < copy_settings.smallest) return SMALL;
     if (copy->host.kind != PAGEABLE || copy->device.kind != DEVICE) return NOT_PAGEABLE;
     if (cuda.cuCtxGetCurrent(&current) || !current) return UNAVAILABLE_NOW;
     /* This comes first, since most other questions about a stream break its capture. */
@@ -142,9 +141,9 @@ static bool stage(const Copy *copy) {
 
 static Outcome make(const Copy *copy) {
     bool is_upload = copy->direction == TO_DEVICE;
-    /* Wait where the driver does. Earlier work on the stream may write an upload's source, and a
-       download must not hold a ring for as long as that work takes. */
-    bool waits = copy->is_synchronous || !is_upload || copy->nbytes > DRIVER_STAGING;
+    /* Wait where the driver does. It reads an async upload's source at once. A download waits
+       first, so that it does not hold a ring for as long as the stream's work takes. */
+    bool waits = copy->is_synchronous || !is_upload;
     if (waits && cuda.cuStreamSynchronize(copy->stream)) return UNAVAILABLE_NOW;
     Caller *caller = copy_caller;
     bool is_served = is_upload && caller && caller->ask_table && caller->ask_table(caller, copy);

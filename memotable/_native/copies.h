@@ -7,9 +7,6 @@
 #include "cuda.h"
 #include "util.h"
 
-/* A smaller copy is over before a worker could wake. */
-enum { SMALLEST_COPY = MiB };
-
 typedef enum { TO_DEVICE, TO_HOST, EITHER_WAY } Direction;
 
 /* These are in the order of OUTCOMES in memotable/traffic.py. */
@@ -58,6 +55,7 @@ typedef struct {
 } Counts;
 
 typedef struct {
+    atomic_size_t smallest; /* A smaller copy is over before a worker could wake. */
     atomic_size_t core_limit;
     atomic_bool counts_small_copies;
     Counts *_Atomic counts; /* These are of the copies that have no caller. */
@@ -66,7 +64,7 @@ typedef struct {
 extern CopySettings copy_settings;
 
 static inline bool is_noticed(size_t nbytes) {
-    return nbytes >= SMALLEST_COPY || copy_settings.counts_small_copies;
+    return nbytes >= copy_settings.smallest || copy_settings.counts_small_copies;
 }
 
 /* Return whether the copy is between the host and a device. Only then may the next two follow. */

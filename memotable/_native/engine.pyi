@@ -118,6 +118,9 @@ def original(name: str, /) -> int:
     """The address of the driver's own function, or 0 if no wrapper has taken its place."""
 
 def count_small_copies(on: bool, /) -> None: ...
+def set_smallest_copy(nbytes: int, /) -> None:
+    """Take copies from this size, or from 64 bytes. Other libraries' tests have few large ones."""
+
 def counts_address() -> int:
     """Where the copies that are made under no wrapper are counted: see `Counts` in copies.h."""
 

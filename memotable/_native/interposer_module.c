@@ -28,6 +28,13 @@ static PyObject *count_small_copies(PyObject *Py_UNUSED(module), PyObject *flag)
     return Py_NewRef(Py_None);
 }
 
+static PyObject *set_smallest_copy(PyObject *Py_UNUSED(module), PyObject *argument) {
+    size_t nbytes = PyLong_AsSize_t(argument);
+    if (PyErr_Occurred()) return NULL;
+    copy_settings.smallest = max(nbytes, 64);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *counts_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     return PyLong_FromVoidPtr(copy_settings.counts);
 }
@@ -54,6 +61,7 @@ static PyMethodDef methods[] = {
     {"stop_interposer", stop, METH_NOARGS, NULL},
     {"original", original, METH_VARARGS, NULL},
     {"count_small_copies", count_small_copies, METH_O, NULL},
+    {"set_smallest_copy", set_smallest_copy, METH_O, NULL},
     {"counts_address", counts_address, METH_NOARGS, NULL},
     {"count_at", count_at, METH_O, NULL},
     {"find_pinned", find_pinned, METH_VARARGS, NULL},

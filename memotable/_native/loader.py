@@ -6,8 +6,6 @@ import importlib
 import os
 from typing import Any
 
-import xxhash
-
 from memotable.interrupts import ignoring
 
 # The wheel exports these without promising to. The first choice picks vector instructions.
@@ -58,6 +56,8 @@ def driver_function(library: ctypes.CDLL, name: str, *parameters: Any) -> Any:
 @functools.cache
 def hash_functions() -> tuple[int, ...] | None:
     """The addresses that `engine.set_hasher` takes, if xxhash exports functions that work."""
+    import xxhash  # The end of a run loads this module, and must not need any other package.
+
     path = getattr(getattr(xxhash, "_xxhash", None), "__file__", None)
     if path is None:
         return None
@@ -72,6 +72,8 @@ def hash_functions() -> tuple[int, ...] | None:
 
 
 def _agree_with_xxhash(addresses: tuple[int, ...]) -> bool:
+    import xxhash
+
     pointer, function = ctypes.c_void_p, ctypes.CFUNCTYPE
     create = function(pointer)(addresses[0])
     destroy = function(ctypes.c_int, pointer)(addresses[1])

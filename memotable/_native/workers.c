@@ -10,7 +10,7 @@
 
 #include "util.h"
 
-enum { MAX_GROUPS = 16, MAX_WORKERS = 255, STACK_SIZE = 1 << 20 };
+enum { MAX_GROUPS = 16, MAX_WORKERS = 255, STACK_SIZE = 1 << 20, LINGER_US = 200 };
 enum { PRESENT = 1, INVITED = 1 << 16 };
 
 /* Groups are static, so a worker that wakes late finds no invitation and never a freed group. */
@@ -26,7 +26,7 @@ struct WorkerGroup {
 
 static WorkerGroup groups[MAX_GROUPS];
 static atomic_uint doorbell; /* Idle workers sleep until this futex changes. */
-static atomic_size_t started;
+static atomic_size_t started, lingering;
 static unsigned generation;
 
 static bool join(WorkerGroup *group) {
@@ -43,11 +43,19 @@ static void adopt_affinity(cpu_set_t *own, const cpu_set_t *wanted) {
         *own = *wanted;
 }
 
+/* Copies come in runs, as of a model's weights, and a wake-up takes as long as a small one. */
+static void wait_for_doorbell(unsigned rung, uint64_t last_helped) {
+    lingering++;
+    while (doorbell == rung && last_helped && spin(&last_helped, LINGER_US)) continue;
+    lingering--;
+    if (doorbell == rung) syscall(SYS_futex, &doorbell, FUTEX_WAIT_PRIVATE, rung, NULL, NULL, 0);
+}
+
 static void *serve(void *unused) {
     cpu_set_t cpus;
     CPU_ZERO(&cpus);
     pthread_setname_np(pthread_self(), "memotable-copy");
-    for (;;) {
+    for (uint64_t last_helped = 0;;) {
         unsigned rung = doorbell;
         bool helped = false;
         for (WorkerGroup *group = groups; group < groups + MAX_GROUPS; group++) {
@@ -57,7 +65,10 @@ static void *serve(void *unused) {
             group->members -= PRESENT;
             helped = true;
         }
-        if (!helped) syscall(SYS_futex, &doorbell, FUTEX_WAIT_PRIVATE, rung, NULL, NULL, 0);
+        if (helped)
+            last_helped = now_us();
+        else
+            wait_for_doorbell(rung, last_helped);
     }
     return unused;
 }
@@ -67,7 +78,7 @@ static void forget_workers(void) {
         group->members = 0;
         group->size = 0;
     }
-    started = 0;
+    started = lingering = 0;
     generation++;
 }
 
@@ -129,8 +140,9 @@ void workers_invite(WorkerGroup *group, size_t count) {
     if (expected >= wanted) return;
     unsigned more = (unsigned)(wanted - expected);
     group->members += more * INVITED;
+    size_t asleep = more - min(more, lingering);
     doorbell++;
-    syscall(SYS_futex, &doorbell, FUTEX_WAKE_PRIVATE, more, NULL, NULL, 0);
+    if (asleep) syscall(SYS_futex, &doorbell, FUTEX_WAKE_PRIVATE, asleep, NULL, NULL, 0);
 }
 
 size_t workers_present(const WorkerGroup *group) { return group ? group->members % INVITED : 0; }

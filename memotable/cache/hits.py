@@ -98,7 +98,7 @@ def hit(
             if is_checked and not loans.is_intact(extent, [span], stream, not is_window):
                 return None
             result = loans.lend(extent, span, plan.layout, stream) if is_window else True
-            if want is not _HOOKED:
+            if want is not _HOOKED and want is not _PRESENCE:
                 mirror.is_explicit = True
             count_hit(store, mirror, plan.nbytes, extent)
             return result

@@ -214,7 +214,7 @@ class Request:
         with self._store.lock:
             for _, _, extent in parts:
                 mirror.lru.touch(extent)
-        mirror.is_explicit |= want is not Want.HOOKED
+        mirror.is_explicit |= want not in (Want.HOOKED, Want.PRESENCE)
         fill = Fill(self._store, mirror, span, missing, self._stream, self._mode)
         fill.reused = want in FOR_A_LIBRARY
         try:

@@ -50,7 +50,9 @@ class Listener:
 
     def naming_nothing(self, stock: Callable[..., T]) -> Callable[..., T]:
         """A wrapper that only records the function's copies for the line that calls it."""
-        return lambda *args, **options: loader.engine().call_naming(self, None, stock, args, options)
+        return lambda *args, **options: loader.engine().call_naming(
+            self, None, stock, args, options
+        )
 
     def ask(self, source: Any, copy: tuple[int, int, int, int, int]) -> Answer:
         start, nbytes, ptr, handle, stream_id = copy

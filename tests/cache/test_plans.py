@@ -304,5 +304,6 @@ def test_an_explicit_hit_marks_its_mirror_and_the_hook_never_does(backend, how, 
         [mirror] = store_of(table).entries()
         assert (table.lookup(x), mirror.is_explicit) == (None, False)
         is_hit(table, x[:512], how) if how == "fill" else getattr(table, how)(x[:512])
-        assert mirror.is_explicit
-        assert (is_hit(table, x[:512], "fill_bytes"), mirror.is_explicit) == (True, True)
+        is_use = how != "__contains__"
+        assert mirror.is_explicit == is_use
+        assert (is_hit(table, x[:512], "fill_bytes"), mirror.is_explicit) == (True, is_use)

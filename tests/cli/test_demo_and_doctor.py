@@ -1,13 +1,14 @@
 """`memotable demo` and `memotable doctor`."""
 
 import re
+from unittest.mock import ANY
 
 import pytest
 from support import run_python
 
 from memotable import hook
 from memotable.cli import main, measure
-from memotable.cli.doctor import _libraries
+from memotable.cli.doctor import _hooks
 
 WITHOUT_CUPY = """
     import sys
@@ -53,7 +54,7 @@ def test_the_doctor_measures_the_backend_and_explains_a_missing_watch(backend, c
     out = capsys.readouterr().out
     for line in (
         r"numpy +2\.",
-        r"Libraries\n  cupy +(not )?installed",
+        r"Libraries\n  CUDA driver .*\n(   .*\n)*  cupy +(not )?installed",
         rf"backend +{backend.name}",
         r"device 0 .* free of",
         r"write watch +unavailable: turned off for this test",
@@ -66,18 +67,20 @@ def test_the_doctor_measures_the_backend_and_explains_a_missing_watch(backend, c
 
 
 def test_the_doctor_says_of_each_library_whether_it_is_hooked_and_why_not(monkeypatch):
-    monkeypatch.setitem(_libraries.__globals__, "is_installed", lambda name: name != "cupy")
+    monkeypatch.setitem(_hooks.__globals__, "is_installed", lambda name: name != "cupy")
     monkeypatch.setattr(hook, "why_left_alone", {"jax": "its seam is unknown"}.get)
+    monkeypatch.setattr(hook, "why_process_left_alone", lambda: None)
     monkeypatch.setenv("MEMOTABLE_LIBRARIES", "cupy,torch,jax")
-    assert dict(_libraries()) == {
+    assert dict(_hooks(None)) == {
+        "CUDA driver": ANY,
         "cupy": "not installed",
         "torch": "installed and hooked",
         "jax": "installed, but left alone: its seam is unknown",
         "numba": "installed, but left alone: it is not in MEMOTABLE_LIBRARIES",
     }
-    assert dict(_libraries("no GPU"))["torch"] == "installed, but left alone: no GPU"
+    assert dict(_hooks("no GPU"))["torch"] == "installed, but left alone: no GPU"
     monkeypatch.setenv("MEMOTABLE_LIBRARIES", "tensorflow")
-    assert "tensorflow" in dict(_libraries())["none is hooked"]
+    assert "tensorflow" in dict(_hooks(None))["none is hooked"]
 
 
 def test_the_doctor_names_the_remedy_for_a_missing_backend():

@@ -100,7 +100,7 @@ def test_digests_work_if_xxhash_exports_nothing():
 
 
 def test_hash_functions_that_disagree_with_xxhash_are_not_used(monkeypatch):
-    monkeypatch.setattr(loader.xxhash, "xxh3_128_intdigest", lambda data: 0)
+    monkeypatch.setattr("xxhash.xxh3_128_intdigest", lambda data: 0)
     assert loader.hash_functions.__wrapped__() is None
 
 

@@ -254,7 +254,7 @@ def test_no_temporary_file_is_made(run, tmp_path):
 def test_a_spawned_worker_is_hooked_by_its_import_of_jax(run, options, hits):
     pytest.importorskip("jax")
     code = """
-        os.environ.update(MEMOTABLE_BACKEND="cuda", JAX_PLATFORMS="cpu")
+        os.environ.update(MEMOTABLE_BACKEND="cuda", MEMOTABLE_NATIVE="0", JAX_PLATFORMS="cpu")
         def work():
             import jax_on_cpu
             jax_on_cpu.upload_five_times()
