@@ -150,7 +150,9 @@ class Traffic:
     def line(self, library: str, direction: Direction) -> Line:
         """The totals for the line that this thread is running."""
         inner, caller = _frames()
-        key = _place(inner), _place(caller), library, direction
+        # These are far quicker to make and to hash than line numbers or code objects.
+        first = inner and (id(inner.f_code), inner.f_lasti)
+        key = first, caller and (id(caller.f_code), caller.f_lasti), library, direction
         if (found := self._lines.get(key)) is None:
             if len(self._lines) >= _MOST_LINES:  # Generated code can have any number of lines.
                 inner, caller, key = None, None, (None, None, library, direction)
@@ -261,11 +263,6 @@ def _origin_of(frame: FrameType) -> _Origin:
     if len(_origins) < _MOST_LINES and not filename.startswith("<"):
         _origins[filename] = origin
     return origin
-
-
-def _place(frame: FrameType | None) -> tuple[int, int] | None:
-    """This is far quicker to make and to hash than a line number or a code object."""
-    return frame and (id(frame.f_code), frame.f_lasti)
 
 
 def _format(frame: FrameType | None) -> str | None:

@@ -50,7 +50,7 @@ bool copy_begin(Copy *copy) {
    they save. A few words are enough to tell, since a wrong guess costs only time. */
 static bool is_refilled(const Copy *copy) {
     static _Thread_local struct {
-        uint64_t address, sample;
+        uint64_t address, start, sample;
     } recent[RECENT_SOURCES];
     static _Thread_local size_t oldest;
     uint64_t sample = copy->nbytes;
@@ -61,9 +61,11 @@ static bool is_refilled(const Copy *copy) {
     }
     size_t i = 0;
     while (i < RECENT_SOURCES && recent[i].address != copy->from) i++;
-    bool differs = i < RECENT_SOURCES && recent[i].sample != sample;
+    size_t start = copy_settings.starts;
+    bool differs = i < RECENT_SOURCES && recent[i].start == start && recent[i].sample != sample;
     if (i == RECENT_SOURCES) i = oldest++ % RECENT_SOURCES;
     recent[i].address = copy->from;
+    recent[i].start = start;
     recent[i].sample = sample;
     return differs;
 }
@@ -111,7 +113,8 @@ static size_t usable_cores(void) {
 static void ask_for_huge_pages(uintptr_t start, uintptr_t stop) {
     start += -start % HUGE_PAGE;
     stop -= stop % HUGE_PAGE;
-    if (start < stop) madvise((void *)start, stop - start, MADV_HUGEPAGE);
+    /* While one thread clears a small array's only huge page, all the others would wait. */
+    if (start + HUGE_PAGE < stop) madvise((void *)start, stop - start, MADV_HUGEPAGE);
 }
 
 static bool stage(const Copy *copy) {

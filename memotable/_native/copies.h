@@ -57,6 +57,7 @@ typedef struct {
 typedef struct {
     atomic_size_t smallest; /* A smaller copy is over before a worker could wake. */
     atomic_size_t core_limit;
+    atomic_size_t starts; /* Each start of the interposer forgets the buffers that it has seen. */
     atomic_bool counts_small_copies;
     Counts *_Atomic counts; /* These are of the copies that have no caller. */
 } CopySettings;

@@ -31,6 +31,12 @@ const char *cuda_load(void) {
     return *failure ? failure : NULL;
 }
 
+bool cuda_is_pageable(uint64_t address) {
+    uint64_t type = 0;
+    int result = cuda.cuPointerGetAttributes(1, (int[]){MEMORY_TYPE}, (void *[]){&type}, address);
+    return result ? result == NOT_INITIALIZED : !type;
+}
+
 Memory cuda_memory_at(uint64_t address) {
     uint64_t type = 0, is_managed = 0, start = 0, size = 0;
     int attributes[] = {MEMORY_TYPE, IS_MANAGED, RANGE_START, RANGE_SIZE};

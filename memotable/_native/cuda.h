@@ -2,6 +2,7 @@
    and never the interposer's wrappers. No CUDA header is needed to build them. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -54,6 +55,9 @@ typedef struct {
     MemoryKind kind;
     uint64_t start, stop; /* For device memory, this is the allocation. */
 } Memory;
+
+/* Whether the driver knows nothing of an address. This is quicker than the next. */
+bool cuda_is_pageable(uint64_t address);
 
 /* What lies at an address. Asking is never an error, so a sanitizer has nothing to report. */
 Memory cuda_memory_at(uint64_t address);

@@ -159,6 +159,9 @@ class Listing:
 def idle_freed_bytes(device: int, /) -> int:
     """The size of all the blocks that the interposer has ever freed on a device."""
 
+def start_pin_search(start: int, stop: int, pool_size: int, /) -> Callable[[], int]:
+    """As `find_pinned`, on a worker. The result waits for the answer, on one thread at a time."""
+
 # Wrappers that name an array to the interposer: see wrappers.c.
 
 class _Listener(Protocol):

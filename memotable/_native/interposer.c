@@ -260,6 +260,7 @@ const char *interposer_start(size_t core_limit) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, bind_wrappers);
     copy_settings.core_limit = core_limit;
+    copy_settings.starts++;
     is_on = !failure;
     return failure;
 }

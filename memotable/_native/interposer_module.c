@@ -1,9 +1,12 @@
-/* The interposer's switches and counts, for Python. */
+/* The interposer's switches, counts and registrations, for Python. */
 #include "module.h"
+
+#include <stdlib.h>
 
 #include "copies.h"
 #include "interposer.h"
 #include "registrations.h"
+#include "workers.h"
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *argument) {
     size_t core_limit = PyLong_AsSize_t(argument);
@@ -56,6 +59,58 @@ static PyObject *find_pinned(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyLong_FromSize_t(found);
 }
 
+/* A search for pinned memory that a worker makes, or else whoever asks for its result. */
+typedef struct {
+    uint64_t run[2];
+    WorkerGroup *workers;
+    unsigned generation;
+    bool is_done;
+    uintptr_t found;
+} Search;
+
+static void search_once(void *argument) {
+    Search *search = argument;
+    if (!search->is_done) search->found = find_registered((const void *)search->run, 1);
+    search->is_done = true;
+}
+
+static void dismiss_worker(Search *search) {
+    if (search->generation == workers_generation()) workers_close(search->workers);
+    search->workers = NULL;
+}
+
+static void drop_search(PyObject *capsule) {
+    Search *search = PyCapsule_GetPointer(capsule, NULL);
+    dismiss_worker(search);
+    free(search);
+}
+
+static PyObject *finish_search(PyObject *capsule, PyObject *Py_UNUSED(arguments)) {
+    Search *search = PyCapsule_GetPointer(capsule, NULL);
+    PyThreadState *thread = PyEval_SaveThread();
+    dismiss_worker(search);
+    search_once(search);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromSize_t(search->found);
+}
+
+static PyObject *start_pin_search(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    static PyMethodDef finish = {"finish", finish_search, METH_NOARGS, NULL};
+    unsigned long long first, last, pool_size;
+    if (!PyArg_ParseTuple(arguments, "KKK", &first, &last, &pool_size)) return NULL;
+    Search *search = malloc(sizeof *search);
+    if (!search) return PyErr_NoMemory();
+    *search = (Search){.run = {first, last}, .is_done = cuda_load() != NULL};
+    PyObject *capsule = PyCapsule_New(search, NULL, drop_search);
+    if (!capsule) return free(search), NULL;
+    search->workers = workers_open(search_once, search, 1, pool_size);
+    search->generation = workers_generation();
+    workers_invite(search->workers, 1);
+    PyObject *function = PyCFunction_New(&finish, capsule);
+    Py_DECREF(capsule);
+    return function;
+}
+
 static PyMethodDef methods[] = {
     {"start_interposer", start, METH_O, NULL},
     {"stop_interposer", stop, METH_NOARGS, NULL},
@@ -64,6 +119,7 @@ static PyMethodDef methods[] = {
     {"set_smallest_copy", set_smallest_copy, METH_O, NULL},
     {"counts_address", counts_address, METH_NOARGS, NULL},
     {"count_at", count_at, METH_O, NULL},
+    {"start_pin_search", start_pin_search, METH_VARARGS, NULL},
     {"find_pinned", find_pinned, METH_VARARGS, NULL},
     {0},
 };

@@ -72,7 +72,7 @@ void registration_remove(uintptr_t start) {
 
 void registrations_are_all_seen(void) { are_all_seen = true; }
 
-static bool is_registered(uintptr_t address) { return cuda_memory_at(address).kind != PAGEABLE; }
+static bool is_registered(uintptr_t address) { return !cuda_is_pageable(address); }
 
 /* A registration may begin in the middle of a page. It then shows at the start of the next. */
 static uintptr_t ask_about_each_page(uintptr_t start, uintptr_t stop) {

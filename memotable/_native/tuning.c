@@ -33,7 +33,7 @@ static Tuning for_upload(size_t nbytes, bool dense, bool hashed, size_t cores) {
 static Tuning for_download(size_t nbytes, bool dense, bool hashed, size_t cores) {
     size_t threads = 16;
     if (!hashed && nbytes <= 4 * MiB)
-        threads = dense ? 4 : 8;
+        threads = 8;
     else if (!hashed && dense && nbytes <= 16 * MiB)
         threads = 12;
     Tuning tuning = common(nbytes, threads, cores);

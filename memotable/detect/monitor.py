@@ -312,7 +312,8 @@ class Monitor:
         if self._watch is None:
             self._explain(mode, nbytes)
         worth_a_watch = mode == "auto" and nbytes >= (WATCH_AT_ONCE if fresh and first else SMALL)
-        if (self._watch is not None or worth_a_watch) and (inner := self._arm(spans)) is not None:
+        is_watched = self._watch is not None or worth_a_watch
+        if is_watched and (inner := self._arm(spans, is_sending=True)) is not None:
             assert self._watch is not None
             ends = [end for span in spans for end in subtract(span, [self._watch.covered])]
             return CopyPlan(image, inner, self._digests.track(ends) if ends else ())
@@ -334,6 +335,8 @@ class Monitor:
 
     def commit(self, plan: CopyPlan, digests: list[bytes]) -> None:
         """The plan's copy has been queued, and `digests` are those that it asked for."""
+        if self._watch is not None:
+            self._watch.finish_searches()
         self._digests.record(plan.digested, digests)
         for span in (*plan.spans, *plan.digested):
             self.valid.add(span)
@@ -361,7 +364,7 @@ class Monitor:
 
     # The watch
 
-    def _arm(self, spans: list[Span]) -> list[Span] | None:
+    def _arm(self, spans: list[Span], is_sending: bool = False) -> list[Span] | None:
         """The parts of `spans` that the watch now tracks. One is started if that is worth a try."""
         try:
             if self._watch is None:
@@ -371,7 +374,7 @@ class Monitor:
                 self._start_watching()
             assert self._watch is not None
             parts = _within(spans, self._watch.covered)
-            self._watch.track(parts)
+            self._watch.track(parts, is_sending)
         except DetectorLostError as error:
             attempts = self._attempts
             self._lose_watch(error)

@@ -1,7 +1,9 @@
 """Finding changes by asking the kernel which pages were written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 from memotable.detect.base import Detector, DetectorLostError
 from memotable.detect.direct_io import why_writes_may_be_unseen
@@ -13,8 +15,10 @@ from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.memory import HUGE_PAGE, PAGE
 from memotable.host.ranges import RangeSet, clip, round_out
+from memotable.sizes import MiB
 
 _SPARSEST = 64  # Watching also slows the writes to all that lies between the elements.
+_SEARCHED_ASIDE = 16 * MiB
 _SCAN_FAILED = "the kernel refused a scan"
 
 Questions: TypeAlias = list[tuple[Region, tuple[bytearray, ...]]]  # The arguments of some scans.
@@ -33,6 +37,7 @@ class WatchDetector(Detector):
         "_pages",
         "_pending_dirty",
         "_regions",
+        "_searches",
         "_versions",
         "_written",
         "covered",
@@ -43,6 +48,7 @@ class WatchDetector(Detector):
         self._driver = driver
         self._pages = bounds[0] // PAGE * PAGE + PAGE, (bounds[1] - 1) // PAGE * PAGE
         self._regions: list[Region] = []
+        self._searches: list[tuple[Region, Callable[[], int | None]]] = []  # See `track`.
         self._versions: dict[Region, int] = {}  # How far each region's log has been read.
         self._pending_dirty = RangeSet()  # These were read from a log, and not yet reported.
         self._written: Span | None = None  # A write was found here, and has not been re-armed.
@@ -66,10 +72,14 @@ class WatchDetector(Detector):
         registry.subscribe(self, self._pages, self._regions)
         self._versions = {region: region.version for region in self._regions}
 
-    def track(self, spans: list[Span]) -> list[Span]:
+    def track(self, spans: list[Span], is_sending: bool = False) -> list[Span]:
+        """With `is_sending`, `finish_searches` must follow the upload.
+
+        Asking the driver about every page takes as long as uploading it, so the two then overlap.
+        """
         if spans:
             pages = round_out(self._image.addresses((spans[0][0], spans[-1][1])), PAGE)
-            self._rearm(pages, first_time=True)
+            self._rearm(pages, first_time=True, is_sending=is_sending)
             for span in spans:
                 self._pending_dirty.replace(span)
         return []
@@ -114,15 +124,15 @@ class WatchDetector(Detector):
             if region.lost:
                 raise DetectorLostError(region.lost)
 
-    def _rearm(self, pages: Span, first_time: bool) -> None:
+    def _rearm(self, pages: Span, first_time: bool, is_sending: bool = False) -> None:
         """Protect `pages`, and move all that the logs hold to `_pending_dirty`."""
         self._written = None
         with registry.lock:
-            self._scan(pages, first_time)
+            self._scan(pages, first_time, is_sending)
             self._raise_if_lost()
             self._read_logs()
 
-    def _scan(self, pages: Span, first_time: bool) -> None:
+    def _scan(self, pages: Span, first_time: bool, is_sending: bool) -> None:
         for region in self._regions:
             part = clip(pages, region.span)
             if region.lost:  # This comes second, because closing a region empties its span.
@@ -137,11 +147,21 @@ class WatchDetector(Detector):
                 region.lost = _SCAN_FAILED
                 break
             # Pinning marks pages as written, and from then on a device can write them unseen.
-            if (pinned := self._driver.find_pinned(runs)) is not None:
-                registry.pins_found.append(pinned)
-                region.lost = PINNED
-            elif len(runs) and (cause := why_writes_may_be_unseen()) is not None:
+            # Another watch may have armed them, and not yet have finished its own search.
+            if is_sending and part[1] - part[0] >= _SEARCHED_ASIDE:
+                self._searches.append((region, self._driver.start_pin_search(part)))
+            else:
+                _note_pin(
+                    region, self._driver.find_pinned(np.array([part]) if first_time else runs)
+                )
+            if len(runs) and not region.lost and (cause := why_writes_may_be_unseen()) is not None:
                 region.lost = cause
+
+    def finish_searches(self) -> None:
+        while self._searches:
+            region, finish = self._searches[-1]
+            _note_pin(region, finish())
+            del self._searches[-1]
 
     def _read_logs(self) -> None:
         for region in self._regions:
@@ -162,3 +182,9 @@ class WatchDetector(Detector):
     def close(self) -> None:
         self.release_pages()
         registry.prune(self._pages)
+
+
+def _note_pin(region: Region, address: int | None) -> None:
+    if address is not None:
+        registry.pins_found.append(address)
+        region.lost = PINNED

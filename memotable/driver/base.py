@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 from memotable.driver.gather import Gather
 from memotable.errors import BackendError
 from memotable.fork import after_fork
@@ -326,6 +328,10 @@ class Driver(ABC):
     @abstractmethod
     def find_pinned(self, runs: Array) -> int | None:
         """The address of some pinned memory in these rows of page addresses, if there is any."""
+
+    def start_pin_search(self, pages: Span) -> Callable[[], int | None]:
+        """As `find_pinned`, in the background if it can be. The result waits for the answer."""
+        return lambda: self.find_pinned(np.array([pages]))
 
     # Streams and events
 

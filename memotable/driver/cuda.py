@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import driver as cu
 
 from memotable._native import loader
+from memotable._native.cores import usable_cores
 from memotable.driver import fingerprint, gather
 from memotable.driver.base import (
     ContextInfo,
@@ -246,15 +247,16 @@ class CudaDriver(Driver):
     def context_id(self) -> int:
         if self.forked or not self._started:
             self._start()
-        error, found = cu.cuCtxGetId(_CURRENT)
+        # With no context, asking for its id would be an error that a sanitizer reports.
+        handle = int(cu.cuCtxGetCurrent()[1] or 0)
+        error, found = cu.cuCtxGetId(_CURRENT) if handle else (True, 0)
         if error:
-            handle = int(_call(cu.cuCtxGetCurrent))
             if handle and handle not in self._primaries:  # A primary one has only been reset.
                 raise _failure("cuCtxGetId", error)
             device = self._primaries[handle] if handle else 0
             _call(cu.cuCtxSetCurrent, self.primary_handle(device))
             found = _call(cu.cuCtxGetId, _CURRENT)
-        return found  # type: ignore[no-any-return]
+        return found
 
     def current_handle(self) -> int:
         self._start()
@@ -482,6 +484,12 @@ class CudaDriver(Driver):
         if (native := loader.extension()) is not None:
             return native.find_pinned(runs.tobytes()) or None
         return next(filter(self.pinned_span, probe_points(runs)), None)
+
+    def start_pin_search(self, pages: Span) -> Callable[[], int | None]:
+        if loader.why_unavailable():
+            return super().start_pin_search(pages)
+        finish = loader.engine().start_pin_search(*pages, usable_cores() - 1)
+        return lambda: finish() or None
 
     def create_stream(self) -> int:
         return int(_call(cu.cuStreamCreate, _NON_BLOCKING))

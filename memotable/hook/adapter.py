@@ -133,7 +133,7 @@ class Adapter:
 
         def empty(*args: Any, **options: Any) -> T:
             store = self.copier.store
-            if store is not None and self.copier.active and not _is_called_by_reclaim(self.name):
+            if store is not None and self.copier.active and _is_programs_call(self.name):
                 examine(store.release_hook_entries, None)
             return stock(*args, **options)
 
@@ -144,10 +144,19 @@ class Adapter:
         return None
 
 
-def _is_called_by_reclaim(library: str) -> bool:
-    """memotable empties the libraries' pools too, as a step that comes before any eviction."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (frame := frame.f_back) is not None:
-        if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) != library:
-            return package == "memotable"
-    return False
+def _is_programs_call(library: str) -> bool:
+    """Whether the wrapper that asks was called to get memory back. Two callers are not.
+
+    memotable empties the libraries' pools as a step that comes before any eviction. And accelerate
+    does after each weight that it uploads, so none of an offloaded model's could ever hit.
+    """
+    frame = sys._getframe(1).f_back
+    while frame is not None and _package_of(frame) == library:
+        frame = frame.f_back
+    if frame is not None and _package_of(frame) == "accelerate" and frame.f_back is not None:
+        return frame.f_back.f_code.co_name != "set_module_tensor_to_device"
+    return frame is None or _package_of(frame) != "memotable"
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -5,7 +5,7 @@ driver meanwhile, `ask` may serve it. `note` then records the call's copies for 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from memotable import events
 from memotable._native import loader
@@ -21,18 +21,12 @@ from memotable.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
 T = TypeVar("T")
 FindOwner = Callable[[Any], tuple[object, Span] | None]
 
-_NOT_THE_ENGINES = Reason.SMALL, Reason.PINNED, Reason.CAPTURED, Reason.NOT_LINEAR
+# Whether the table has queued the upload, the bytes that this has spared, why it has not spared
+# more, and the context that the table has counted it in.
+Answer = tuple[bool, int, Reason | None, Context | None]
 
-
-class Answer(NamedTuple):
-    is_served: bool
-    spared: int
-    reason: Reason | None
-    context: Context | None  # If this is set, the table has counted the upload.
-
-
-_UNAVAILABLE = Answer(False, 0, Reason.UNAVAILABLE, None)
-_UNASKED = Answer(False, 0, None, None)
+_UNAVAILABLE: Answer = False, 0, Reason.UNAVAILABLE, None
+_UNASKED: Answer = False, 0, None, None
 
 
 class Listener:
@@ -72,11 +66,11 @@ class Listener:
                 reason = copier.rules.why_uncached(bounds, (start, start + nbytes), nbytes)
             if reason is not None:
                 count_uncached(store, context, nbytes)
-                return Answer(False, 0, reason, context)
+                return False, 0, reason, context
             stream = LEGACY if handle < PER_THREAD else Stream(handle, None, -1 - stream_id)
             filled = fill_bytes(store, context, owner, bounds, start, nbytes, ptr, stream)
             reason = copier.rules.note_cached(owner, nbytes, filled)
-            return Answer(True, nbytes - filled.sent, reason, context)
+            return True, nbytes - filled.sent, reason, context
         except Exception as error:
             reraise_interrupt(error)
             events.trace("hook", "an upload is not cached after %s", repr(error))
@@ -86,15 +80,16 @@ class Listener:
         direction, outcome, nbytes, seconds = copied
         _, spared, reason, context = answer or _UNASKED
         library, store = self._library, self._copier.store
-        reason = OUTCOMES[outcome] or reason
+        why_left = OUTCOMES[outcome]  # This is None unless the driver has made the copy.
         try:
-            traffic.line(library.name, DIRECTIONS[direction]).add(nbytes, seconds, spared, reason)
-            if store is None or store.closed or reason in _NOT_THE_ENGINES:
-                return
+            line = traffic.line(library.name, DIRECTIONS[direction])
+            line.add(nbytes, seconds, spared, why_left or reason)
             if context is None:
+                if why_left is not None or store is None or store.closed:
+                    return
                 context = store.runtime.current()
                 (count_download if direction else count_uncached)(store, context, nbytes)
-            if not direction and library.cap(context) is not None:
+            if not direction and store is not None and library.cap(context) is not None:
                 store.enforce_caps()  # The library's own pool may just have grown.
         except Exception as error:
             reraise_interrupt(error)

@@ -84,7 +84,8 @@ class Rules:
 
     def why_uncached(self, bounds: Span, view: Span, nbytes: int) -> Reason | None:
         """For an upload whose owner has no entry: None if it is to get one."""
-        self._close_ended_accounts()
+        if self._open:
+            self._close_ended_accounts()
         sighting, reason = self._look_at(bounds, view, nbytes)
         size_class = nbytes.bit_length()
         if debt := self._debts[size_class]:

@@ -148,7 +148,8 @@ def test_a_programs_own_module_is_hidden_by_none_of_ours(python, write, name, or
     """
     write("s.py", code)
     options = "--profile", "--report", "r.json"
-    result = python("-m", "memotable", "run", *options, "s.py")
+    # CuPy itself could not be imported beside these files.
+    result = python("-m", "memotable", "run", *options, "s.py", MEMOTABLE_BACKEND="emulated")
     assert (result.returncode, result.stdout) == (0, "imported\n1 True\n"), result.stderr
     assert result.stderr.startswith("memotable: 1 hit, 1 miss")
     assert ("alone" in result.stderr, "wrote the report" in result.stderr) == (False, True)

@@ -28,20 +28,11 @@ def test_a_full_device_is_a_memory_error_where_making_room_can_help(call):
     assert isinstance(driver._failure(name, full), MemoryError)
 
 
-def test_managed_memory_counts_as_locked(driverless, monkeypatch):
-    answers = {
-        "MEMORY_TYPE": int(driver.cu.CUmemorytype.CU_MEMORYTYPE_DEVICE),
-        "IS_MANAGED": 1,
-        "DEVICE_POINTER": 5000,
-        "RANGE_START_ADDR": 4096,
-        "RANGE_SIZE": 8192,
-    }
-    driverless._get_attribute = lambda *arguments: 0
-    monkeypatch.setattr(
-        driver, "_attribute", lambda what, _: answers[what.name.partition("ATTRIBUTE_")[2]]
-    )
+def test_managed_memory_counts_as_locked(driverless):
+    memory = driver._Memory(type=2, is_managed=1, on_device=5000, start=4096, size=8192)
+    driverless._describe = lambda address: memory
     assert driverless.pinned_span(5000) == (4096, 12288)
-    answers["IS_MANAGED"] = 0
+    memory.is_managed = 0
     assert driverless.pinned_span(5000) is None
 
 

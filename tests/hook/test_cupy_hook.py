@@ -229,6 +229,16 @@ def test_emptying_a_pool_releases_the_hooks_entries_but_reclaim_does_not(hooked,
         assert (by_hook in hooked, explicit in hooked) == (kept, True)
 
 
+def test_accelerates_emptying_after_each_weight_releases_nothing(hooked):
+    code = "def clear(): pool.free_all_blocks(None)\ndef set_module_tensor_to_device(): clear()"
+    exec(code, scope := {"__name__": "accelerate.utils", "pool": cupy.cuda.MemoryPool})
+    cupy.asarray(x := random(MiB)), cupy.asarray(x)
+    for name, entries in ("set_module_tensor_to_device", 1), ("clear", 0):
+        with pytest.raises(TypeError):
+            scope[name]()
+        assert len(hooked) == entries
+
+
 def test_the_pools_limit_holds_for_the_pool_and_the_table_together(hooked, monkeypatch):
     used = [2 * MiB]
     monkeypatch.setattr(hooked.backend.framework, "cap_of", lambda: Cap(None, 6 * MiB, used[0]))

@@ -268,3 +268,41 @@ def test_an_allocation_gets_the_room_of_idle_entries_which_count_as_free():
         """,
         FAKE_CUDA_MEMORY=512 * MiB,
     )
+
+
+@pytest.mark.watch
+@pytest.mark.parametrize("mib", [4, 32])
+def test_without_the_hook_a_registered_inner_page_is_found_too(mib):
+    run(f"""
+        import fake_arrays
+
+        fake_arrays.use_bare_arrays()
+        cu.start()
+        table, rows = memotable.MemoTable(), np.ones(({mib} * 128, 2048), np.int32)
+        cu.cuMemHostRegister_v2(rows[301], rows[301].nbytes, 0)
+        table.asarray(rows)
+        cu.cuMemHostUnregister(rows[301])
+        table.asarray(rows)
+        stats = table.stats()  # The second call has read the array, and not trusted the watch.
+        assert stats.bytes_uploaded + stats.bytes_hashed >= 2 * rows.nbytes, stats
+    """)
+
+
+def test_the_hook_makes_no_call_that_the_driver_refuses():
+    """compute-sanitizer would report each one."""
+    pytest.importorskip("numba_cuda")
+    run("""
+        from numba import cuda
+
+        cu.cuInit(0)
+        before = fake.errors()
+        with memotable.install() as table:
+            table.backend.runtime.current()
+            assert fake.errors() == before
+            target = cuda.device_array_like(x)
+            before = fake.errors()
+            for _ in range(4):
+                target.copy_to_device(x), target.copy_to_host()
+            table.reclaim(evict=True)
+        assert (table.stats().hits, fake.errors()) == (2, before)
+    """)

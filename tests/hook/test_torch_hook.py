@@ -216,7 +216,7 @@ UPLOADS = {
     "with gradients": lambda x: (
         torch.from_numpy(x.view("f4")).requires_grad_().cuda().detach().view(torch.int32)
     ),
-    "copy_": lambda x: on_device(torch.empty(x.shape, dtype=torch.int32)).copy_(torch.as_tensor(x)),
+    "copy_": lambda x: torch.empty(x.shape, dtype=torch.int32, device=0).copy_(torch.as_tensor(x)),
     "as_tensor": lambda x: torch.as_tensor(x, device=DEVICE),
     "as_tensor twice": lambda x: torch.as_tensor(torch.as_tensor(x), device=DEVICE),
     "tensor": lambda x: torch.tensor(x, device=DEVICE),

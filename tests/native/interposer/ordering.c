@@ -14,10 +14,14 @@ static bool is_all_sevens(const char *host) {
 static void check_follows(const Form *form, void *stream, void *earlier) {
     char *host = new_host(SIZE);
     uint64_t device = new_device(SIZE);
-    if (form->direction == TO_DEVICE)
+    bool is_upload = form->direction == TO_DEVICE;
+    if (is_upload && form->is_synchronous) {
         MUST(cuLaunchHostFunc(earlier, fill_with_sevens, host));
-    else
-        MUST(cuMemsetD8Async(device, 7, SIZE, earlier));
+    } else {
+        /* Like the driver's, an async upload reads its source at once. */
+        if (is_upload) fill_with_sevens(host);
+        MUST(cuMemsetD8Async(device, is_upload ? 9 : 7, SIZE, earlier));
+    }
     MUST(copy_by(form, host, device, SIZE, stream));
     CHECK(is_all_sevens(host));
     if (!form->is_synchronous) MUST(cuStreamSynchronize(stream ? stream : form->null_stream));
