@@ -1,6 +1,5 @@
 """The errors that memotable raises, and what clean-up does in place of raising."""
 
-import logging
 import warnings
 
 from memotable.interrupts import reraise_interrupt
@@ -40,6 +39,8 @@ def warn_from_cleanup(message: str) -> None:
         warnings.warn(f"memotable: {message}", RuntimeWarning, stacklevel=2)
     except Exception as error:
         reraise_interrupt(error)
+        import logging  # The package has loaded it, but the start of a run need not.
+
         logging.getLogger("memotable").warning("%s", message)
 
 

@@ -11,19 +11,18 @@ still safe, because whatever is dropped is released by the reaper.
 """
 
 import _thread
-import inspect
 import io
 import operator
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Generator
 from itertools import islice, starmap
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
+_HAS_STAR_ARGS = 0x04  # This is CO_VARARGS.
 
 
 def atomic(function: Callable[..., T], *arguments: object) -> T:
@@ -36,8 +35,16 @@ def is_interrupt(error: BaseException) -> bool:
     """Whether a caught error came from a signal handler, and not from the call that raised it."""
     if not isinstance(error, Exception):
         return True
-    _, *callees = traceback.walk_tb(error.__traceback__)
-    return any(_is_handler(frame) for frame, _ in callees)
+    return any(map(_is_handler, _frames_of(error)[1:]))
+
+
+def _frames_of(error: BaseException) -> list[FrameType]:
+    """Importing `traceback` or `inspect` would slow the start and the end of every run."""
+    frames, entry = [], error.__traceback__
+    while entry is not None:
+        frames.append(entry.tb_frame)
+        entry = entry.tb_next
+    return frames
 
 
 def reraise_interrupt(error: BaseException) -> None:
@@ -54,7 +61,7 @@ def reraise_interrupt(error: BaseException) -> None:
 
 def _hidden_interrupt(error: BaseException) -> BaseException | None:
     """The interrupt that was on its way out when a clean-up failed, and raised `error` over it."""
-    frames = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    frames = set(_frames_of(error))
     earlier = error.__context__
     # One that has got beyond these frames is being handled by a caller.
     while earlier is not None and getattr(earlier.__traceback__, "tb_frame", None) in frames:
@@ -96,9 +103,13 @@ def start_thread(target: Callable[[], object]) -> bool:
 
 def _is_handler(frame: FrameType) -> bool:
     """A handler is passed the frame that it interrupts. It may rebind that, or uninstall itself."""
-    names, rest, _, values = inspect.getargvalues(frame)
-    extra = values.get(rest) if rest else ()
-    passed = [*map(values.get, names), *(extra if isinstance(extra, tuple) else ())]
+    code, values = frame.f_code, frame.f_locals
+    count = code.co_argcount + code.co_kwonlyargcount
+    extra = values.get(code.co_varnames[count]) if code.co_flags & _HAS_STAR_ARGS else ()
+    passed = [
+        *map(values.get, code.co_varnames[:count]),
+        *(extra if isinstance(extra, tuple) else ()),
+    ]
     if frame.f_back is not None and any(value is frame.f_back for value in passed):
         return True
     handlers = map(signal.getsignal, signal.valid_signals())

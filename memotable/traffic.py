@@ -50,7 +50,7 @@ class Reason(enum.Enum):
         "converted or gathered on the host first",
         "Upload the array as it is, and convert it on the device.",
     )
-    UNNAMED = "made by code that names no array, so it cannot hit", None
+    UNNAMED = "made where no plain array is named, so it cannot hit", None
     CHANGED = "changed between uploads", "Make the change on the device."
     NO_ROOM = "no room on the device", "Raise the limit, or free some device memory."
     HASHING = (

@@ -53,10 +53,12 @@ static bool is_refilled(const Copy *copy) {
         uint64_t address, start, sample;
     } recent[RECENT_SOURCES];
     static _Thread_local size_t oldest;
-    uint64_t sample = copy->nbytes;
+    /* All the copies from one address share these words, whatever their sizes. */
+    size_t step = copy_settings.smallest / SAMPLES;
+    uint64_t sample = 0;
     for (size_t i = 0; i < SAMPLES; i++) {
         uint64_t word;
-        __builtin_memcpy(&word, (char *)(uintptr_t)copy->from + copy->nbytes / SAMPLES * i, 8);
+        __builtin_memcpy(&word, (char *)(uintptr_t)copy->from + step * i, 8);
         sample = sample * 31 + word;
     }
     size_t i = 0;

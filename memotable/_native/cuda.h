@@ -27,6 +27,7 @@ enum { RELAXED_CAPTURE = 2, EVENT_DISABLE_TIMING = 2 };
     X(cuMemGetInfo_v2, size_t *available, size_t *total)                                           \
     X(cuMemHostAlloc, void **memory, size_t nbytes, unsigned flags)                                \
     X(cuMemHostRegister_v2, void *memory, size_t nbytes, unsigned flags)                           \
+    X(cuMemPoolGetAttribute, void *pool, int attribute, uint64_t *value)                           \
     X(cuMemPoolTrimTo, void *pool, size_t keep)                                                    \
     X(cuMemcpyDtoHAsync_v2, void *to, uint64_t from, size_t nbytes, void *stream)                  \
     X(cuMemcpyHtoDAsync_v2, uint64_t to, const void *from, size_t nbytes, void *stream)            \

@@ -110,7 +110,7 @@ def set_hasher(functions: tuple[int, ...], /) -> None:
 
 # The interposer: see interposer.h.
 
-def start_interposer(core_limit: int, /) -> str | None:
+def start_interposer(core_limit: int, is_first: bool = False, /) -> str | None:
     """Turn it on and return None, or say why the process is left alone."""
 
 def stop_interposer() -> None: ...

@@ -30,14 +30,17 @@ typedef struct IdleBlock {
     struct IdleBlock *older, *newer;
 } IdleBlock;
 
-/* The bytes that `idle_free` could free on a device. This takes no lock, and gives 0 for -1. */
+/* The bytes that `idle_free` could free on a device: those of the listed blocks, and those that
+   their pool has kept of blocks that were freed lately. This gives 0 for -1. */
 size_t idle_bytes(int device);
 
-/* Free idle blocks, oldest first, until `nbytes` have gone back to the driver or none is left.
-   Return how many bytes that was, with those that other threads have freed meanwhile. */
-size_t idle_free(int device, size_t nbytes);
+/* Trim the pool, and then free idle blocks, oldest first, until `nbytes` have gone back to the
+   driver or none is left. Return how many bytes that was, with those that other threads have freed
+   meanwhile. Unless it `may_wait`, it passes over the blocks that are in use or have work queued.
+ */
+size_t idle_free(int device, size_t nbytes, bool may_wait);
 
-/* All that `idle_free` has ever freed on a device. */
+/* The size of all the blocks that `idle_free` has ever freed on a device. */
 size_t idle_freed_bytes(int device);
 
 /* These three are for a block's owner, and never wait for the device. Those that return false do so

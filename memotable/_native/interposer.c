@@ -131,25 +131,26 @@ static pthread_mutex_t giving_way = PTHREAD_MUTEX_INITIALIZER;
 static atomic_size_t times_given_way;
 
 /* `before` is that count from when the caller found too little room. */
-static void give_way(int device, size_t nbytes, size_t before) {
-    pthread_mutex_lock(&giving_way);
-    if (before == times_given_way && idle_free(device, nbytes)) times_given_way++;
+static void give_way(int device, size_t nbytes, size_t before, bool may_wait) {
+    if ((may_wait ? pthread_mutex_lock : pthread_mutex_trylock)(&giving_way)) return;
+    if (before == times_given_way && idle_free(device, nbytes, may_wait)) times_given_way++;
     pthread_mutex_unlock(&giving_way);
 }
 
 static void make_room(int device, size_t nbytes, size_t before) {
     size_t available = 0, total;
     if (idle_bytes(device) && device == current_device()) cuda.cuMemGetInfo_v2(&available, &total);
-    give_way(device, max(nbytes - min(nbytes, available), 64 * MiB), before);
+    give_way(device, max(nbytes - min(nbytes, available), 64 * MiB), before, true);
 }
 
 /* The driver's own allocations, as for a kernel's code or stacks, cannot be seen or tried again. So
-   when under a twentieth of the device is free, idle entries go until a tenth is. */
+   when under a twentieth of the device is free, idle entries go until a tenth is. The
+   allocation has succeeded, so it must not wait for a kernel. */
 static void keep_headroom(void) {
     size_t available, total, before = times_given_way;
     int device = is_on ? current_device() : -1;
     if (idle_bytes(device) && !cuda.cuMemGetInfo_v2(&available, &total) && available < total / 20)
-        give_way(device, total / 10 - available, before);
+        give_way(device, total / 10 - available, before, false);
 }
 
 /* An allocation is worth trying again if any thread has freed idle entries since it began. */
@@ -251,9 +252,7 @@ static bool sees_every_registration(void) {
 }
 
 static void bind_wrappers(void) {
-    if ((failure = cuda_load()) || (failure = rebind(cuda.library, points, ENTRY_POINT_COUNT)))
-        return;
-    if (sees_every_registration()) registrations_are_all_seen();
+    if (!(failure = cuda_load())) failure = rebind(cuda.library, points, ENTRY_POINT_COUNT);
 }
 
 const char *interposer_start(size_t core_limit) {
@@ -263,6 +262,10 @@ const char *interposer_start(size_t core_limit) {
     copy_settings.starts++;
     is_on = !failure;
     return failure;
+}
+
+void interposer_is_first(void) {
+    if (is_on && sees_every_registration()) registrations_are_all_seen();
 }
 
 void interposer_stop(void) { is_on = false; }

@@ -8,6 +8,10 @@
    process is left alone. `core_limit` bounds the engine's threads, as a cgroup's quota does. */
 const char *interposer_start(size_t core_limit);
 
+/* Follow the start with this if none of the program's code has run. Only then can nobody have kept
+   the address of a real function on the heap, and register memory with it unseen. */
+void interposer_is_first(void);
+
 /* From now on, every wrapper only calls the driver. */
 void interposer_stop(void);
 

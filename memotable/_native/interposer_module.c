@@ -8,10 +8,12 @@
 #include "registrations.h"
 #include "workers.h"
 
-static PyObject *start(PyObject *Py_UNUSED(module), PyObject *argument) {
-    size_t core_limit = PyLong_AsSize_t(argument);
-    if (PyErr_Occurred()) return NULL;
+static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    size_t core_limit;
+    int is_first = false;
+    if (!PyArg_ParseTuple(arguments, "k|p", &core_limit, &is_first)) return NULL;
     const char *failure = interposer_start(core_limit);
+    if (is_first) interposer_is_first();
     return failure ? PyUnicode_DecodeFSDefault(failure) : Py_NewRef(Py_None);
 }
 
@@ -112,7 +114,7 @@ static PyObject *start_pin_search(PyObject *Py_UNUSED(module), PyObject *argumen
 }
 
 static PyMethodDef methods[] = {
-    {"start_interposer", start, METH_O, NULL},
+    {"start_interposer", start, METH_VARARGS, NULL},
     {"stop_interposer", stop, METH_NOARGS, NULL},
     {"original", original, METH_VARARGS, NULL},
     {"count_small_copies", count_small_copies, METH_O, NULL},

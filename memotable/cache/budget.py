@@ -7,9 +7,10 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from memotable.cache.counters import Counters
 from memotable.cache.extents import Extent
 from memotable.cache.mirror import Mirror
-from memotable.cache.stats import Counters, Stats
+from memotable.cache.stats import Stats, snapshot
 from memotable.device import stages
 from memotable.device.context import Context
 from memotable.device.device import Device, Resource
@@ -100,7 +101,7 @@ class DeviceLRU:
 
     def stats(self) -> Stats:
         with self._lock:
-            return self.counters.snapshot(self.nbytes, self.idle_bytes())
+            return snapshot(self.counters, self.nbytes, self.idle_bytes())
 
     # Order of use
 

@@ -6,6 +6,8 @@ import sys
 from types import CodeType
 from typing import TypeAlias
 
+from memotable.cache.counters import Counters
+
 Site: TypeAlias = tuple[CodeType, int] | None
 
 NEW, REWRITTEN, EVICTED = "a new array each time", "rewritten", "evicted"
@@ -36,30 +38,21 @@ class Stats:
         return dataclasses.asdict(self)
 
 
-class Counters:
-    """What a table counts on one device. The table's lock guards it."""
-
-    def __init__(self) -> None:
-        self.hits = self.misses = self.refreshes = self.evictions = self.entries = 0
-        self.peak = self.uploaded = self.downloaded = self.hashed = 0
-        self.held = 0  # This copy of the entries' bytes is for other processes to read.
-        self.saved = 0  # The gaps of a strided view count against this when they are sent.
-
-    def snapshot(self, device_bytes: int, idle_bytes: int) -> Stats:
-        return Stats(
-            hits=self.hits,
-            misses=self.misses,
-            refreshes=self.refreshes,
-            evictions=self.evictions,
-            entries=self.entries,
-            device_bytes=device_bytes,
-            idle_bytes=idle_bytes,
-            peak_bytes=self.peak,
-            bytes_uploaded=self.uploaded,
-            bytes_downloaded=self.downloaded,
-            bytes_saved=max(self.saved, 0),
-            bytes_hashed=self.hashed,
-        )
+def snapshot(counters: Counters, device_bytes: int, idle_bytes: int) -> Stats:
+    return Stats(
+        hits=counters.hits,
+        misses=counters.misses,
+        refreshes=counters.refreshes,
+        evictions=counters.evictions,
+        entries=counters.entries,
+        device_bytes=device_bytes,
+        idle_bytes=idle_bytes,
+        peak_bytes=counters.peak,
+        bytes_uploaded=counters.uploaded,
+        bytes_downloaded=counters.downloaded,
+        bytes_saved=max(counters.saved, 0),
+        bytes_hashed=counters.hashed,
+    )
 
 
 def total(parts: list[Stats]) -> Stats:

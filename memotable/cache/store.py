@@ -199,10 +199,6 @@ class Store:
         record = self.owners.get(id(owner))
         return [] if record is None else list(record.mirrors.values())
 
-    def protected_bytes(self, owner: object) -> int:
-        """About how much of `owner` will fault when it is written. Its mirrors share its pages."""
-        return max([each.monitor.protected_bytes for each in self._mirrors_of(owner)], default=0)
-
     def forget(self, owner: object) -> None:
         """Drop the mirrors of `owner` itself, and not those of others over the same memory."""
         for mirror in self._mirrors_of(owner):

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from memotable import __version__
 from memotable.cli.run import run
 from memotable.cli.seccomp import DESCRIPTION, seccomp
-from memotable.diagnostics.report import form_for
 from memotable.errors import MemoTableError
 from memotable.frameworks.modules import LIBRARIES
 from memotable.settings import parse_libraries
@@ -132,6 +131,8 @@ def _libraries(text: str) -> tuple[str, ...]:
 
 
 def _report_name(text: str) -> str:
+    from memotable.diagnostics.report import form_for
+
     try:
         form_for(text)
     except ValueError as error:

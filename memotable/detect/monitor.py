@@ -122,11 +122,6 @@ class Monitor:
             return "watch"
         return {_TRUSTED: "trust", _REWRITTEN: "none"}.get(self.reason, "digest")
 
-    @property
-    def protected_bytes(self) -> int:
-        """The host memory whose next write will take page faults for this mirror's sake."""
-        return 0 if self._watch is None else self._image.host_bytes(self._nbytes)
-
     def hashes(self, mode: str) -> bool:
         """Whether a check would read all of its range, now and later."""
         refused = self._watch is None and (self._attempts > 0 or mode != "auto")

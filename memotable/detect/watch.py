@@ -180,6 +180,8 @@ class WatchDetector(Detector):
                 region.close("closed")
 
     def close(self) -> None:
+        for region, _ in self._searches:  # Its other watches have lost the marks of any pin.
+            region.lost = region.lost or "an upload was interrupted"
         self.release_pages()
         registry.prune(self._pages)
 

@@ -61,7 +61,7 @@ class Listener:
             if not context.primary:
                 reason = Reason.UNMATCHED
             elif not bounds[0] <= start <= bounds[1] - nbytes:
-                reason = Reason.TEMPORARY
+                reason = Reason.UNNAMED if owner is None else Reason.TEMPORARY
             elif record is None or record() is not owner:
                 reason = copier.rules.why_uncached(bounds, (start, start + nbytes), nbytes)
             if reason is not None:

@@ -103,7 +103,8 @@ class TorchAdapter(Adapter):
 
     def _find_owner(self, source: Any) -> tuple[object, Span] | None:
         if type(source) in self._plain:
-            return owner_of_storage(source.untyped_storage())
+            is_strided = source.layout is self._torch.strided
+            return owner_of_storage(source.untyped_storage()) if is_strided else None
         return find_array_owner(source)
 
     def _wrap_constructor(self, stock: Callable[..., Tensor]) -> Any:

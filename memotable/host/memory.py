@@ -1,7 +1,6 @@
 """Addresses, extents and raw bytes."""
 
 import ctypes
-import functools
 import mmap
 import sys
 from collections.abc import Iterable
@@ -104,18 +103,6 @@ def map_private(nbytes: int) -> mmap.mmap:
     with ignoring(OSError):  # The kernel may be built without them.
         mapping.madvise(_MADV_HUGEPAGE)
     return mapping
-
-
-def ask_for_huge_pages(start: int, stop: int) -> None:
-    """Have new memory fault in 2 MiB at a time, as NumPy does for its own large arrays."""
-    start, stop = start + -start % HUGE_PAGE, stop - stop % HUGE_PAGE
-    if sys.platform == "linux" and start < stop:  # A refusal costs only speed.
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_HUGEPAGE)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def aligned_bytes(nbytes: int) -> Array:

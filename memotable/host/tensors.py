@@ -16,7 +16,7 @@ _LINK = "_memotable_owner"
 class _Export:
     """The base of an ndarray over a tensor. `Tensor.numpy` would forbid resizing the storage."""
 
-    def __init__(self, tensor: Any, typestr: str | None = None) -> None:
+    def __init__(self, tensor: Any) -> None:
         self.storage = tensor.untyped_storage()
         size = tensor.element_size()
         self.__array_interface__ = {
@@ -24,7 +24,7 @@ class _Export:
             "data": (tensor.data_ptr() or id(self), False),  # NumPy takes no null pointer.
             "shape": tuple(tensor.shape),
             "strides": tuple(size * stride for stride in tensor.stride()),
-            "typestr": typestr or f"|V{size}",
+            "typestr": f"|V{size}",
         }
 
 
@@ -45,11 +45,6 @@ def _reach(tensor: Any) -> int:
     last = sum((length - 1) * stride for length, stride in axes)
     nbytes: int = (last + 1) * tensor.element_size()
     return nbytes
-
-
-def extent_of(tensor: Any) -> Span:
-    """The addresses between which a tensor with at least one element lies."""
-    return (start := tensor.data_ptr()), start + _reach(tensor)
 
 
 def fits_its_storage(tensor: Any) -> bool:
@@ -76,11 +71,6 @@ def as_ndarray(tensor: Any) -> Array:
             f"for shape {tuple(tensor.shape)}: it has been freed or shrunk, so restore it first"
         )
     return np.asarray(_Export(tensor)).view(dtype_of(tensor))
-
-
-def view_as(tensor: Any, dtype: np.dtype[Any]) -> Array:
-    """The tensor's memory as elements of one of NumPy's own dtypes, which has the same size."""
-    return np.asarray(_Export(tensor, dtype.str))
 
 
 def is_storage(obj: object) -> bool:

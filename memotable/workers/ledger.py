@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from memotable.cache.stats import Counters
+from memotable.cache.counters import Counters
 from memotable.fork import after_fork
 from memotable.interrupts import Guard, ignoring
 from memotable.locks import short_lock

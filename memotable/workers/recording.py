@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from memotable.cache.stats import Counters
+from memotable.cache.counters import Counters
 from memotable.traffic import Line, Reason, Row, driver_rows, make_row, traffic
 from memotable.weak import OrderedWeakSet
 from memotable.workers.ledger import Ledger

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from memotable.cache.stats import total
 from memotable.diagnostics.summary import count, printable, requests
 from memotable.diagnostics.transfers import combine, describe_time, format_seconds
 from memotable.interrupts import ignoring
@@ -43,9 +42,8 @@ class Summary:
             rows += recorded_rows(ledger)
             self._left_alone |= set(map(tuple, ledger.notes("left alone")))
             self._unhooked.update(ledger.notes("unhooked"))
-        self._tables = [each.snapshot(0, 0) for _, each in counters]
-        self._stats = stats = total(self._tables)
-        self._requests = stats.hits + stats.misses + stats.refreshes
+        self._tables = [each for _, each in counters]
+        self._requests = sum(each.hits + each.misses + each.refreshes for each in self._tables)
         self._processes = {process for process, _ in (*counters, *rows)}
         self._rows: dict[int, list[Row]] = {}  # By process.
         for process, row in rows:
@@ -71,9 +69,11 @@ class Summary:
                 yield f"detector: {self._detector()}"
 
     def _totals(self) -> str:
-        stats = self._stats
+        from memotable.cache.stats import snapshot, total  # A run with no table does without it.
+
+        stats = total([snapshot(table, 0, 0) for table in self._tables])
         # The tables may have peaked at different times, so a sum of their peaks would mislead.
-        peaks = [table.peak_bytes for table in self._tables if table.peak_bytes]
+        peaks = [table.peak for table in self._tables if table.peak]
         return (
             f"{requests(stats.to_dict())}, {count(stats.evictions, 'eviction')}; "
             f"{format_size(stats.bytes_saved)} saved, "

@@ -391,6 +391,7 @@ def hooked():
     gc.collect()
     yield table
     memotable.uninstall()
+    store_of(table).gives_way = False
     table.clear()
 
 

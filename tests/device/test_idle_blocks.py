@@ -152,9 +152,9 @@ def test_two_failing_allocations_both_get_room():
         with fake.holding(stream):
             copy = table.asarray(x, stream=stream)
             with reaper.lock:
-                calls = fake.calls("cuThreadExchange")
+                calls = fake.calls("cuMemAlloc_v2")
                 [thread.start() for thread in threads]
-                eventually(lambda: fake.calls("cuThreadExchange") >= calls + 2)
+                eventually(lambda: fake.calls("cuMemAlloc_v2") >= calls + 2 and fake.waiters())
         [thread.join() for thread in threads]
         assert results == [0, 0]
     """)
@@ -326,4 +326,26 @@ def test_a_forked_child_and_an_exit_leave_a_free_in_progress_alone():
             store.release_hook_entries(), table.clear(), reaper.drain()
             sys.exit(0)
         assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_the_room_of_a_dead_arrays_entry_is_free_at_once():
+    run("""
+        xs = cached(1, 64 * MiB)
+        xs.clear()
+        reaper.drain()
+        with reaper.lock:  # The daemon would trim the pool a second later.
+            assert (fake.free_memory(0) <= FREE - 64 * MiB, free_as_seen()) == (True, FREE)
+            create(208 * MiB)
+    """)
+
+
+def test_an_allocation_that_fits_waits_for_no_queued_hit():
+    run("""
+        (x, y), stream = cached(2), cu.new("cuStreamCreate", 1)
+        with fake.holding(stream):
+            copy = table.asarray(x, stream=stream)
+            allocate(fake.free_memory(0) - 2 * MiB)
+            assert table.stats().evictions == 1
+        assert (x in table, y in table) == (True, False)
     """)

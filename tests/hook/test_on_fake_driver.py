@@ -112,6 +112,16 @@ def test_a_tensors_storage_is_its_owner_and_a_temporary_has_none():
     """)
 
 
+def test_an_array_and_its_start_are_not_taken_for_a_refilled_buffer():
+    run_with_torch("""
+        tensor = torch.from_numpy(x)
+        with memotable.install() as table:
+            for _ in range(4):
+                cuda(tensor), cuda(tensor[: MiB // 2])
+        assert table.stats().hits == 5, table.stats()
+    """)
+
+
 @pytest.mark.parametrize("flaw", ["fill_bytes", "count_uncached", "traffic.line"])
 def test_an_error_of_ours_never_reaches_the_program(flaw):
     run_with_torch(f"""
@@ -157,16 +167,19 @@ def test_uninstall_leaves_every_copy_to_the_driver():
     """)
 
 
-def test_a_registered_inner_row_is_never_stale():
+@pytest.mark.watch
+def test_a_registered_inner_row_is_never_left_to_the_watch():
     pytest.importorskip("numba_cuda")
     run("""
+        import ctypes
         from numba import cuda
 
+        register = ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2  # The hook cannot find this.
         memotable.install()
         rows = np.ones((512, 4096), np.int32)
         cu.start()
         row = rows[301]
-        cu.cuMemHostRegister_v2(row, row.nbytes, 0)
+        assert not register(ctypes.c_void_p(row.ctypes.data), row.nbytes, 0)
         for _ in range(3):
             cuda.to_device(rows)
         [entry] = memotable.report(holders=False).to_dict()["entries"]

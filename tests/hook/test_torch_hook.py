@@ -799,7 +799,7 @@ def test_each_allocator_gets_the_room_of_idle_entries_beside_nccl(allocator, tmp
         torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
         x = torch.ones(2 * GiB, dtype=torch.uint8)
         target = x.cuda()
-        torch.distributed.all_reduce(target), torch.cuda._sleep(1), target.min().item()
+        torch.distributed.all_reduce(target), torch.cuda._sleep(1), target.zero_().min().item()
         free = torch.cuda.mem_get_info()[0]
         target.copy_(x), target.copy_(x)
         assert (table.stats().hits, free - torch.cuda.mem_get_info()[0] < GiB // 8) == (1, True)

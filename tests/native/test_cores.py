@@ -55,4 +55,5 @@ def test_without_cgroups_there_is_no_quota(tmp_path):
 def test_the_lower_of_the_affinity_and_the_quota_counts(monkeypatch, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)), raising=False)
     monkeypatch.setattr(cores, "cgroup_cores", lambda: quota)
+    monkeypatch.setattr(cores, "_limit", 0)
     assert cores.usable_cores() == expected

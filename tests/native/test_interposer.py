@@ -366,6 +366,7 @@ def check_find_pinned(driver):
 @needs_bindings
 @on_fake_driver()
 def test_find_pinned_with_the_list_of_registrations():
+    engine.start_interposer(2, True)
     start()
     check_find_pinned(cuda_driver())
     assert fake.calls("cuPointerGetAttributes") < 10

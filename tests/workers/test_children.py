@@ -224,8 +224,8 @@ def test_a_main_process_that_closes_every_descriptor_admits_the_gap(run):
 def test_a_python_built_against_old_c_headers_works(run, site):
     forget = "import mmap, os; vars(mmap).pop('MADV_HUGEPAGE', 0); vars(os).pop('memfd_create', 0)"
     huge_pages = """
-        from memotable.host.memory import address, aligned_bytes, ask_for_huge_pages
-        ask_for_huge_pages(start := address(kept := aligned_bytes(4 * MiB)), start + 4 * MiB)
+        from memotable.host.memory import aligned_bytes
+        aligned_bytes(4 * MiB)
     """
     folder, variables = site
     (folder / "sitecustomize.py").write_text(forget)

@@ -25,7 +25,7 @@ def start(is_main: bool) -> "str | None":
         return None
     if not os.environ.get("MEMOTABLE_RUN"):  # This run leaves child processes alone.
         os.register_at_fork(after_in_child=engine.stop_interposer)
-    cause: str | None = engine.start_interposer(cores.core_limit())
+    cause: str | None = engine.start_interposer(cores.core_limit(), True)
     return cause
 
 

@@ -46,6 +46,7 @@ void *start_driver(void) {
 
 void start(void) {
     hook();
+    interposer_is_first();
     start_driver();
     errors_at_start = fake_errors();
 }

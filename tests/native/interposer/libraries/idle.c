@@ -26,7 +26,8 @@ void add_idle_block(size_t nbytes) {
 
 size_t idle_bytes(int device) { return device ? 0 : total; }
 
-size_t idle_free(int device, size_t nbytes) {
+size_t idle_free(int device, size_t nbytes, bool may_wait) {
+    (void)may_wait;
     size_t freed = 0;
     pthread_mutex_lock(&lock);
     for (; !device && freed < nbytes && oldest < count; oldest++) {
