@@ -131,7 +131,7 @@ static bool stage(const Copy *copy) {
     Target target = {device_of(copy), copy->stream, copy->stream_id};
     Status status = UNAVAILABLE;
     for (size_t attempt = 0; status == UNAVAILABLE && attempt < RING_COUNT; attempt++) {
-        Ring *ring = pooled_ring(ring_index(copy->nbytes, attempt));
+        Ring *ring = pooled_ring(ring_index(kind, copy->nbytes, attempt));
         if (!ring || atomic_exchange(&ring->in_use, true)) continue;
         Job job = {.kind = kind,
                    .image = &image,

@@ -33,7 +33,7 @@ static Fence *fence_at(Ring *ring, size_t age) {
 
 static void reset(Ring *ring) {
     ring->oldest = ring->pending = 0;
-    ring->tail = ring->head = 0;
+    ring->tail = ring->head;
     ring->unfenced = false;
 }
 
@@ -96,6 +96,9 @@ static Status take_over(Ring *ring, JobKind kind, Target target) {
         reset(ring);
     else if (ring->unfenced || kind == DOWNLOAD)
         TRY(drain(ring, target.stream));
+    /* An upload that starts at the beginning wastes no room. A download goes on round the ring,
+       since a device writes slowly to memory that is still in a core's cache. */
+    if (kind == UPLOAD && !ring->pending) ring->tail = ring->head = 0;
     ring->stream_key = target.stream_key;
     return OK;
 }

@@ -5,12 +5,14 @@
 #include "ring.h"
 #include "util.h"
 
-/* Pinning takes time, so a program that makes only small copies gets only small rings. */
+/* Pinning takes time, so a program that makes only small uploads gets only small rings. */
 enum { SMALL_RINGS = 4, RING_COUNT = 7, SMALL_RING_SIZE = 8 * MiB, LARGE_RING_SIZE = 32 * MiB };
 
-/* The ring that a copy of this size should try at its nth attempt. */
-static inline size_t ring_index(size_t nbytes, size_t attempt) {
-    return (attempt + (nbytes > SMALL_RING_SIZE ? SMALL_RINGS : 0)) % RING_COUNT;
+/* The ring that a copy should try at its nth attempt. A small one stays in the workers' caches,
+   which slows the device's writes to it, so a download of any size begins with the large ones. */
+static inline size_t ring_index(JobKind kind, size_t nbytes, size_t attempt) {
+    bool wants_large = kind == DOWNLOAD || nbytes > SMALL_RING_SIZE;
+    return (attempt + (wants_large ? SMALL_RINGS : 0)) % RING_COUNT;
 }
 
 /* A ring of the current context, or NULL if it cannot be had now. Call this in relaxed mode. */

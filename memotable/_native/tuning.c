@@ -32,10 +32,10 @@ static Tuning for_upload(size_t nbytes, bool dense, bool hashed, size_t cores) {
 
 static Tuning for_download(size_t nbytes, bool dense, bool hashed, size_t cores) {
     size_t threads = 16;
-    if (!hashed && nbytes <= 4 * MiB)
-        threads = 8;
-    else if (!hashed && dense && nbytes <= 16 * MiB)
+    if (!hashed && dense && nbytes <= 16 * MiB)
         threads = 12;
+    else if (!hashed && nbytes <= 4 * MiB)
+        threads = 8;
     Tuning tuning = common(nbytes, threads, cores);
     if (hashed) tuning.caller_works = cores <= 4;
     /* The allocator maps an array of this size anew, so it is likely to have no pages yet. */

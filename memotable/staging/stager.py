@@ -19,7 +19,7 @@ from memotable.staging import plain
 from memotable.staging.direct import copy_pinned
 from memotable.staging.pending import PendingCopy
 from memotable.staging.pins import PinRegistry
-from memotable.staging.rings import SMALL, candidates
+from memotable.staging.rings import LARGE, SMALL, candidates
 
 _Ranges: TypeAlias = list[tuple[int, int, bool]]  # The flag asks for a digest.
 
@@ -126,10 +126,10 @@ class Stager:
                 driver.call_relaxed(plain.read, driver, start, ptr, nbytes, stream.handle)
                 return
         if nbytes > _FEW_BYTES and (described := native.describe(image)):
-            job = described, [(0, nbytes, False)], nbytes, ptr, stream
+            # A download wants a large ring, which is too scarce to wait behind other work.
+            job = described, [(0, nbytes, False)], max(nbytes, LARGE), ptr, stream
             choices = tuning.for_download(nbytes, image.plain, False)
-            if nbytes > SMALL:  # A large ring is too scarce to wait behind the stream's other work.
-                driver.call_relaxed(driver.synchronize_stream, stream.handle)
+            driver.call_relaxed(driver.synchronize_stream, stream.handle)
             if self._stage("download", context, *job, choices) is not None:
                 return
         driver.call_relaxed(plain.fetch, driver, image, ptr, stream.handle)

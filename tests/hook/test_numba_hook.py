@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support import MiB, random
 
+from memotable.traffic import traffic
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     cuda = pytest.importorskip("numba.cuda")
@@ -87,11 +89,11 @@ def test_to_device_hits_and_sees_a_change(hooked):
 
 def test_a_kernels_host_arrays_are_counted_both_ways(hooked, add):
     total, term = np.zeros(MiB, np.int32), random(4 * MiB)
-    with hooked() as table:
+    with hooked():
         for _ in range(6):
             add(total, term)
-        stats = table.stats()
-    assert stats.bytes_uploaded + stats.bytes_saved == stats.bytes_downloaded == 12 * term.nbytes
+    rows = sorted((row["library"], row["direction"], row["nbytes"]) for row in traffic.rows())
+    assert rows == [("numba", way, 12 * term.nbytes) for way in ("download", "upload")]
     np.testing.assert_array_equal(total, 6 * term)
 
 

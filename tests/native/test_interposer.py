@@ -423,4 +423,4 @@ def test_explicit_calls_share_the_interposers_rings():
     use_bare_arrays()
     upload(ptr, a)
     assert np.array_equal(memotable.asarray(a).get(), a)
-    assert (engine.pooled_ring_bytes(), fake.pageable_copies()) == (8 * MiB, 0)
+    assert (engine.pooled_ring_bytes(), fake.pageable_copies()) == (40 * MiB, 0)

@@ -108,7 +108,7 @@ def test_hash_functions_that_disagree_with_xxhash_are_not_used(monkeypatch):
 def test_rings_are_made_only_as_needed(emulator):
     sizes = []
     for nbytes in MiB // 16, 2 * MiB, 3 * MiB, 50 * MiB, 50 * MiB, 2 * MiB:
-        download(upload(random(nbytes), backend=emulator))
+        host(upload(random(nbytes), backend=emulator))
         sizes.append(emulator.stager.nbytes // MiB)
     assert sizes == [0, 8, 8, 40, 40, 40]
 
@@ -205,7 +205,7 @@ def test_interrupts_at_any_moment_lose_no_ring():
         import random, signal
         import numpy as np
         import memotable
-        from memotable.staging.rings import SMALL
+        from memotable.staging.rings import LARGE, SMALL
 
         def interrupt(*_):
             if armed:
@@ -225,7 +225,7 @@ def test_interrupts_at_any_moment_lose_no_ring():
                 armed, interrupts = False, interrupts + 1
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert np.array_equal(memotable.download(memotable.upload(x, d)), x)
-        assert memotable.default_table().backend.stager.nbytes <= SMALL
+        assert memotable.default_table().backend.stager.nbytes <= SMALL + LARGE
     """)
     assert done.returncode == 0, done.stderr
 
