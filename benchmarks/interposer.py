@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,15 @@ def interposer() -> Iterator[Row]:
         yield from _batches(x.numpy(), nbytes)
     small = _each(torch.Tensor.cuda, list(x[: 500 * KiB].split(KiB)))
     yield compare("PyTorch: uploads, 4 KiB", small, 0.97, rounds=15)
+
+    def upload_on_a_stream(part: Any) -> Any:
+        with torch.cuda.stream(streams[part.storage_offset()]):
+            return part.cuda()
+
+    streams = {part.storage_offset(): torch.cuda.Stream() for part in x.chunk(4)}
+    with ThreadPoolExecutor(4) as pool:
+        name = "PyTorch: four threads upload 256 MiB each"
+        yield compare(name, lambda: [*pool.map(upload_on_a_stream, x.chunk(4))][-1], 1)
 
     def assign() -> Any:
         on_device[:] = x
