@@ -6,6 +6,7 @@ import pytest
 from fake_driver import run_on_fake_driver
 from support import MiB
 
+pytest.importorskip("cuda.bindings")
 pytestmark = pytest.mark.native
 
 PRELUDE = """
