@@ -31,13 +31,26 @@ _COPY, _SHARED = Want.COPY, Want.SHARED  # A global is quicker to reach than a m
 
 
 class MemoTable:
-    """Remembers which host arrays are on the device. It may be used from any thread.
+    """A cache of host arrays on the GPU. It may be used from any thread.
 
-    limit: a cap, for each device, on the entries' bytes. None: what the device can spare.
-    validate: how a hit is known to be current: "auto", "digest", "trust" or "paranoid".
-    resource: where device memory comes from; see `memotable.resources`.
-    backend: "cuda", "emulated" or a backend object. None: the process's default.
-    name: what reports and the trace call it.
+    An entry holds the parts of one host buffer that have been asked for, and serves every view of
+    them. A size is a byte count or a string such as "512MiB" or "50%" (of the device). The table
+    closes at the end of a `with` block, or when it is collected.
+
+    Args:
+        limit: A size that caps the entries' bytes on each device. Private copies do not count. With
+            None, idle entries may hold half the device, and must leave a tenth of it free.
+        validate: How a hit is known to be current. "auto" uses the cheapest sound check, and
+            "digest" only the content. "trust" checks nothing, so call `discard` after writing to
+            the host array or a shared one. "paranoid" also reads the device back, and raises
+            MemoTableError if a shared array was written.
+        resource: Serves all the table's device allocations; see `memotable.resources`. None uses a
+            pool for entries, and CuPy's current allocator for private copies.
+        backend: "cuda", "emulated" or a backend object. None is the resource's, or the default.
+        name: What reports and the trace call the table.
+
+    Raises:
+        BackendError: The driver cannot start.
     """
 
     def __init__(
@@ -66,10 +79,12 @@ class MemoTable:
 
     @property
     def name(self) -> str:
+        """What reports and the trace call this table."""
         return self._store.name
 
     @property
     def backend(self) -> Backend:
+        """The backend that this table uses. It has a `name` and `create_stream()`."""
         return self._store.backend
 
     @property
@@ -79,11 +94,16 @@ class MemoTable:
 
     @property
     def validate(self) -> str:
+        """How hits are checked by default: "auto", "digest", "trust" or "paranoid"."""
         return self._store.validate
 
     @property
     def limit(self) -> int | None:
-        """In bytes; a percentage is taken of the current device. Lowering it evicts at once."""
+        """The cap on the entries' bytes on each device, or None.
+
+        Set it to a byte count, a string such as "512MiB" or "50%", or None. Lowering it evicts idle
+        entries at once. A percentage reads back as bytes of the current device.
+        """
         limit = self._store.limit
         if limit is None:
             return None
@@ -117,7 +137,23 @@ class MemoTable:
         stream: Any = None,
         validate: str | None = None,
     ) -> DeviceArray:
-        """Like `cupy.asarray`: a private, writable copy. But `a` crosses the bus only once."""
+        """Return a private, writable device copy of `a`, uploading only what is not cached.
+
+        The result is the caller's own, as from `cupy.asarray`, and `a` may be changed as soon as
+        this returns. What has no room in the entry is uploaded uncached. An upload may wait for
+        `stream`, and a hit on memory that `shared` has handed out waits for a check for writes.
+
+        Args:
+            a: A host array, in any layout. A device array that needs no conversion is returned.
+            dtype: The result's dtype. None keeps `a`'s.
+            order: "C" or "F". None, "K" and "A" keep a NumPy array's Fortran order, or give C.
+            stream: The stream or handle that the result is ready on. None is CuPy's current one.
+            validate: "auto", "digest", "trust" or "paranoid" for this call. None is the table's.
+
+        Raises:
+            OutOfMemoryError: There is no room for the copy.
+            UnsupportedArrayError: `a` cannot go to a device, as with an object dtype.
+        """
         return self._ask(_COPY, a, dtype, order, stream, validate)[0]
 
     def shared(
@@ -129,16 +165,48 @@ class MemoTable:
         stream: Any = None,
         validate: str | None = None,
     ) -> DeviceArray:
-        """The entry's own array, meant for reading. A write to it reaches no later result."""
+        """Return `a` on the device for reading, uploading only what is not cached.
+
+        The result is a view of the entry, or a copy made on the device if that view would be
+        strided, not 256-byte aligned, or a small part of the entry. It keeps its values and memory
+        while it lives, even if `a` changes. Results can share memory, so a write to one shows in
+        those that exist, but in no later one unless `validate` is "trust".
+
+        An upload may wait for `stream`. A hit on memory that was handed out before waits for the
+        streams that have used it, to check it for writes.
+
+        Args:
+            a: A host array, in any layout. A device array that needs no conversion is returned.
+            dtype: The result's dtype. None keeps `a`'s.
+            order: "C" or "F". None, "K" and "A" keep a NumPy array's Fortran order, or give C.
+            stream: The stream or handle that the result is ready on. None is CuPy's current one.
+            validate: "auto", "digest", "trust" or "paranoid" for this call. None is the table's.
+
+        Raises:
+            OutOfMemoryError: The entry does not fit on the device, or within the limit.
+            UnsupportedArrayError: `a` cannot go to a device, as with an object dtype.
+        """
         return self._ask(_SHARED, a, dtype, order, stream, validate)[0]
 
     def lookup(
         self, a: Any, *, dtype: Any = None, order: str | None = None, stream: Any = None
     ) -> DeviceArray | None:
-        """As `shared`, but it never uploads: None if `a` is absent or out of date."""
+        """Return what `shared` would if `a` is cached, and never upload.
+
+        Args:
+            a: The host array to look for.
+            dtype: The result's dtype. None keeps `a`'s.
+            order: "C" or "F". None, "K" and "A" keep a NumPy array's Fortran order, or give C.
+            stream: The stream or handle that the result is ready on. None is CuPy's current one.
+
+        Returns:
+            A device array for reading, or None if `a` is absent, has changed, or was written on the
+            device.
+        """
         return self._ask(Want.LOOKUP, a, dtype, order, stream, None)[0]
 
     def __contains__(self, a: Any) -> bool:
+        """Whether `lookup` would find the host array `a`."""
         return self._ask(Want.PRESENCE, a, None, None, None, None)[0] is not None
 
     def buffer(
@@ -150,7 +218,18 @@ class MemoTable:
         stream: Any = None,
         validate: str | None = None,
     ) -> DeviceBuffer:
-        """As `shared`, but as a `DeviceBuffer`, which can be freed explicitly."""
+        """Return what `shared` would, as a `DeviceBuffer` that can be freed explicitly.
+
+        Args:
+            a: A host array, in any layout. A device array that needs no conversion is returned.
+            dtype: The result's dtype. None keeps `a`'s.
+            order: "C" or "F". None, "K" and "A" keep a NumPy array's Fortran order, or give C.
+            stream: The stream or handle that the result is ready on. None is CuPy's current one.
+            validate: "auto", "digest", "trust" or "paranoid" for this call. None is the table's.
+
+        Raises:
+            OutOfMemoryError: The entry does not fit on the device, or within the limit.
+        """
         store = self._store
         array, mirror, span = self._ask(_SHARED, a, dtype, order, stream, validate)
 
@@ -163,15 +242,32 @@ class MemoTable:
         return DeviceBuffer(context, context.resolve(stream), array, drop)
 
     def insert(self, a: Any, device: Any, *, stream: Any = None) -> None:
-        """Record that `device` mirrors `a`, as of the work now on `stream`.
+        """Make an entry from device memory that already holds `a`'s values.
 
-        `device` is a device array, or a `cuMemAlloc` pointer, which the table will free. Each hit
-        checks it for writes.
+        Nothing is uploaded, and the two are not compared. Later hits check the device memory for
+        writes, unless `validate` is "trust".
+
+        Args:
+            a: The host array.
+            device: A contiguous device array with `a`'s shape and dtype, which the table keeps
+                alive. Or a `cuMemAlloc` pointer, which the table will free unless this call raises.
+            stream: The stream whose queued work fills `device`. None is CuPy's current stream.
+
+        Raises:
+            ForeignPointerError: The pointer does not start a `cuMemAlloc` block of the current
+                context, or is memotable's already.
+            OutOfMemoryError: The table has no room for the entry.
         """
         insert(self._store, a, device, stream)
 
     def discard(self, a: Any) -> None:
-        """Forget every entry over `a`'s memory."""
+        """Forget all that is cached over `a`'s memory.
+
+        Device arrays that were handed out stay valid.
+
+        Args:
+            a: A host array or a view of one. A whole array drops all its entries.
+        """
         if self.backend.framework.on_device(a) is not None:
             raise TypeError("discard takes the host array, not a device array")
         host = as_host_array(a := unmasked(a))
@@ -188,24 +284,43 @@ class MemoTable:
         device: int | None = None,
         caches: bool = False,
     ) -> Reclaimed:
-        """Force GC, finish pending frees, and give every library's idle pool memory back.
+        """Give unused device memory back to the driver.
 
-        `evict=True` also drops all this table's idle entries. `need=size` drops them, oldest
-        first, only until the device has that much free. `caches=True` also drops other libraries'
-        caches, such as FFT plans and cuBLAS workspaces, which a captured CUDA graph may point into.
+        This forces a garbage collection, waits for pending frees, and trims every library's pools,
+        pinned ones too. Only this table's entries are evicted.
+
+        Args:
+            evict: Also drop all idle entries.
+            need: Drop idle entries, oldest first, until this much is free: bytes, "2GiB" or "50%".
+            device: A device's number. None is the current device.
+            caches: Also drop other libraries' caches, such as FFT plans and cuBLAS workspaces. A
+                captured CUDA graph may point into these.
+
+        Returns:
+            What was freed, as a `Reclaimed`. An unmet `need` makes its `satisfied` false, and does
+            not raise.
         """
         lrus = list(self._store.lrus.values())
         return _reclaim([self.backend], lrus, evict, need, device, caches)
 
     def stats(self, device: int | None = None) -> Stats:
-        """The counters for one device, or summed over all."""
+        """Return a snapshot of the table's counters. It is cheap enough to poll.
+
+        Args:
+            device: A device's number. None sums all devices.
+        """
         store = self._store
         ordinal = None if device is None else store.runtime.check_device(device)
         store.runtime.sweep()
         return store.stats(ordinal)
 
     def report(self, *, holders: bool = True) -> Report:
-        """What is on the device, and who keeps it there."""
+        """Return a `Report` of this table's entries, and of who holds device memory.
+
+        Args:
+            holders: Search Python's objects for what keeps each array alive, for up to about five
+                seconds. False skips the search.
+        """
         return make_report([self.backend], [self._store], holders)
 
     def clear(self) -> None:
@@ -214,7 +329,10 @@ class MemoTable:
         reaper.drain()
 
     def close(self) -> None:
-        """Clear the table for good: requests raise `FreedError` from now on."""
+        """Drop every entry for good. Later requests raise `FreedError`.
+
+        Arrays that were handed out stay valid.
+        """
         self._store.close()
         reaper.drain()
 
@@ -226,6 +344,7 @@ class MemoTable:
         self.close()
 
     def __len__(self) -> int:
+        """The number of entries, on all devices."""
         self._store.runtime.sweep()
         return sum(lru.counters.entries for lru in list(self._store.lrus.values()))
 
@@ -267,7 +386,11 @@ def configure_default_table(set_up: Callable[[MemoTable], object]) -> None:
 
 
 def default_table() -> MemoTable:
-    """The table behind the module-level functions. If it is closed, the next call makes another."""
+    """Return the table behind `memotable.asarray`, `shared`, `lookup` and `discard`.
+
+    It is made on first use, with the settings in MEMOTABLE_LIMIT and MEMOTABLE_VALIDATE. If it is
+    closed, the next call makes another.
+    """
     global _default
     if _default is None or _default._store.closed:
         with _making_default:
@@ -285,7 +408,17 @@ def asarray(
     stream: Any = None,
     validate: str | None = None,
 ) -> DeviceArray:
-    """`MemoTable.asarray` on the default table."""
+    """Return a private, writable device copy of `a`, uploading only what is not cached.
+
+    This is `MemoTable.asarray` on the default table.
+
+    Args:
+        a: A host array, in any layout. A device array that needs no conversion is returned.
+        dtype: The result's dtype. None keeps `a`'s.
+        order: "C" or "F". None, "K" and "A" keep a NumPy array's Fortran order, or give C.
+        stream: The stream or handle that the result is ready on. None is CuPy's current one.
+        validate: "auto", "digest", "trust" or "paranoid" for this call. None is the table's.
+    """
     return default_table().asarray(a, dtype, order, stream=stream, validate=validate)
 
 
@@ -297,19 +430,49 @@ def shared(
     stream: Any = None,
     validate: str | None = None,
 ) -> DeviceArray:
-    """`MemoTable.shared` on the default table."""
+    """Return `a` on the device for reading, uploading only what is not cached.
+
+    This is `MemoTable.shared` on the default table. Results can share memory with each other, so
+    use `asarray` for an array that you will write to.
+
+    Args:
+        a: A host array, in any layout. A device array that needs no conversion is returned.
+        dtype: The result's dtype. None keeps `a`'s.
+        order: "C" or "F". None, "K" and "A" keep a NumPy array's Fortran order, or give C.
+        stream: The stream or handle that the result is ready on. None is CuPy's current one.
+        validate: "auto", "digest", "trust" or "paranoid" for this call. None is the table's.
+    """
     return default_table().shared(a, dtype=dtype, order=order, stream=stream, validate=validate)
 
 
 def lookup(
     a: Any, *, dtype: Any = None, order: str | None = None, stream: Any = None
 ) -> DeviceArray | None:
-    """`MemoTable.lookup` on the default table."""
+    """Return what `shared` would if `a` is cached, and never upload.
+
+    This is `MemoTable.lookup` on the default table.
+
+    Args:
+        a: The host array to look for.
+        dtype: The result's dtype. None keeps `a`'s.
+        order: "C" or "F". None, "K" and "A" keep a NumPy array's Fortran order, or give C.
+        stream: The stream or handle that the result is ready on. None is CuPy's current one.
+
+    Returns:
+        A device array for reading, or None if `a` is absent, has changed, or was written on the
+        device.
+    """
     return default_table().lookup(a, dtype=dtype, order=order, stream=stream)
 
 
 def discard(a: Any) -> None:
-    """`MemoTable.discard` on the default table."""
+    """Forget all that is cached over `a`'s memory.
+
+    This is `MemoTable.discard` on the default table.
+
+    Args:
+        a: A host array or a view of one. A whole array drops all its entries.
+    """
     default_table().discard(a)
 
 
@@ -351,7 +514,22 @@ def reclaim(
     device: int | None = None,
     caches: bool = False,
 ) -> Reclaimed:
-    """`MemoTable.reclaim`, over every table."""
+    """Give unused device memory back to the driver.
+
+    This is `MemoTable.reclaim` over every table. It forces a garbage collection, waits for pending
+    frees, and trims every library's pools.
+
+    Args:
+        evict: Also drop all idle entries.
+        need: Drop idle entries, oldest first, until this much is free: bytes, "2GiB" or "50%".
+        device: A device's number. None is the current device.
+        caches: Also drop other libraries' caches, such as FFT plans and cuBLAS workspaces. A
+            captured CUDA graph may point into these.
+
+    Returns:
+        What was freed, as a `Reclaimed`. An unmet `need` makes its `satisfied` false, and does not
+        raise.
+    """
     covered = _backends_in_use()
     result = _reclaim(covered, None, evict, need, device, caches)
     for backend in all_backends():
@@ -361,7 +539,14 @@ def reclaim(
 
 
 def report(*, holders: bool = True) -> Report:
-    """`MemoTable.report`, over every table."""
+    """Return a `Report` of what is on the device, and who keeps it there.
+
+    This is `MemoTable.report` over every table.
+
+    Args:
+        holders: Search Python's objects for what keeps each array alive, for up to about five
+            seconds. False skips the search.
+    """
     return make_report(_backends_in_use(), None, holders)
 
 

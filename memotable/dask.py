@@ -48,11 +48,16 @@ _process: _Process | None = None
 
 
 class Plugin(WorkerPlugin):  # type: ignore[misc]
-    """Installs the hook on each worker, present and future, with that worker's default table.
+    """A Dask plugin that calls `memotable.install` on each worker, with its default table.
 
-    `limit` and `validate` are as for `MemoTable`. None leaves the worker's own setting, which
-    MEMOTABLE_LIMIT and MEMOTABLE_VALIDATE give. A second plugin replaces the first's settings,
-    and keeps the entries.
+    Pass it to `client.register_plugin`, which covers future workers too. Registering another
+    changes the settings, and keeps the entries.
+
+    Args:
+        limit: A cap on each worker's entries on each device, such as "8GiB" or "50%". None leaves
+            the worker's own setting, which MEMOTABLE_LIMIT gives.
+        validate: "auto", "digest", "trust" or "paranoid", as for `MemoTable`. None leaves the
+            worker's own setting, which MEMOTABLE_VALIDATE gives.
     """
 
     name = "memotable"
@@ -91,12 +96,28 @@ def _close_if_unused() -> None:
 
 
 def reclaim(client: Any, **options: Any) -> Any:
-    """`memotable.reclaim(**options)` on each worker: a dict of `Reclaimed` by address."""
+    """Run `memotable.reclaim` on each worker, to give unused device memory back.
+
+    Args:
+        client: The cluster's `distributed.Client`.
+        **options: `evict`, `need`, `device` and `caches`, as for `memotable.reclaim`.
+
+    Returns:
+        A dict of `Reclaimed` by worker address.
+    """
     return client.run(_aside, memotable.reclaim, options)
 
 
 def report(client: Any, **options: Any) -> Any:
-    """`memotable.report(**options)` on each worker: a dict of `Report` by address."""
+    """Run `memotable.report` on each worker, to see who holds device memory.
+
+    Args:
+        client: The cluster's `distributed.Client`.
+        **options: `holders`, as for `memotable.report`.
+
+    Returns:
+        A dict of `Report` by worker address.
+    """
     return client.run(_aside, memotable.report, options)
 
 

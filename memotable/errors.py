@@ -6,7 +6,11 @@ from memotable.interrupts import reraise_interrupt
 
 
 class MemoTableError(Exception):
-    """The base of every error that memotable defines."""
+    """The base of every error that memotable defines.
+
+    It is raised itself for a call on a stream that is capturing a CUDA graph, and when
+    `validate="paranoid"` finds a fault.
+    """
 
 
 class OutOfMemoryError(MemoTableError, MemoryError):
@@ -22,11 +26,11 @@ class FreedError(MemoTableError):
 
 
 class ForeignPointerError(MemoTableError):
-    """A resource was handed a pointer that it did not allocate, or has had back already."""
+    """A pointer is not the resource's own, was freed already, or cannot be inserted in a table."""
 
 
 class BackendError(MemoTableError):
-    """The driver cannot start, or has refused a call."""
+    """The driver cannot start or has refused a call, or this process is a forked child."""
 
 
 leaked: list[object] = []

@@ -12,10 +12,18 @@ __all__ = ["device_put"]
 
 
 def device_put(a: Any, device: Any = None, *, table: MemoTable | None = None) -> Any:
-    """As `jax.device_put` for one array and one GPU, but `a` crosses the bus only once.
+    """Return a JAX array with `a`'s values on one GPU, uploading only what is not cached.
 
-    The result comes from JAX's allocator and may be donated. It is committed if `device` is given.
-    With a table on the emulated backend it is on one of JAX's CPU devices.
+    The call waits for the device's queued work and for the copy. The result comes from JAX's
+    allocator and may be donated. With a table on the emulated backend it is on the CPU.
+
+    Args:
+        a: A host array, which gets JAX's dtype for it. A JAX array is passed to `jax.device_put`.
+        device: The `jax.Device` to commit the result to. None is JAX's default, uncommitted.
+        table: The table to cache in. None is `memotable.default_table()`.
+
+    Raises:
+        UnsupportedArrayError: JAX has no dtype for `a`.
     """
     import jax
 

@@ -11,10 +11,19 @@ __all__ = ["as_tensor"]
 
 
 def as_tensor(a: Any, device: Any = None, *, table: MemoTable | None = None) -> Any:
-    """A private CUDA tensor with `a`'s values, which cross the bus only once.
+    """Return a private CUDA tensor with `a`'s values, uploading only what is not cached.
 
-    It comes from PyTorch's allocator, and is ready on the device's current stream. With a table on
-    the emulated backend it is a CPU tensor.
+    It comes from PyTorch's allocator, and is ready on the device's current PyTorch stream. With a
+    table on the emulated backend it is a CPU tensor.
+
+    Args:
+        a: A host array or CPU tensor, which keeps its dtype and its C or Fortran order. A CUDA
+            tensor comes back itself, unless it must move to `device`.
+        device: A CUDA device, as a number, a string or a `torch.device`. None is the current one.
+        table: The table to cache in. None is `memotable.default_table()`.
+
+    Raises:
+        UnsupportedArrayError: PyTorch has no dtype for `a`.
     """
     import torch
 

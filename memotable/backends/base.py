@@ -27,10 +27,14 @@ class Backend:
 
     @property
     def xp(self) -> Any:
+        """The module of this backend's device arrays: `cupy`, or `numpy` on the emulator."""
         return self.framework.xp
 
     def create_stream(self) -> Any:
-        """A non-blocking stream in the current context."""
+        """Return a new non-blocking stream in the current context.
+
+        It has `ptr`, `done` and `synchronize()`, and is the current stream inside a `with` block.
+        """
         return self.framework.create_stream()
 
     def mem_info(self) -> tuple[int, int]:

@@ -26,11 +26,17 @@ def backend_of(obj: object) -> Backend | None:
 
 
 class EmulatedBackend(Backend):
-    """Devices in host memory, for testing without a GPU.
+    """Devices in host memory, for testing without a GPU. Pass it as `backend=`.
 
-    It reuses pointers and handles at once and poisons freed memory. Each misuse, such as a double
-    free or a copy into freed memory, is added to `errors`. NumPy's own arithmetic on its arrays
-    runs at once and on no stream; `launch` queues work as a kernel would be.
+    It reuses pointers and handles at once and poisons freed memory. Its device arrays are NumPy
+    arrays, whose arithmetic runs at once and on no stream; `launch` queues work as a kernel.
+
+    Args:
+        memory: Each device's size, as bytes or a string such as "512MiB", but not a percentage.
+        devices: The number of devices.
+
+    Attributes:
+        errors: Each misuse seen, such as a double free or a copy into freed memory.
     """
 
     driver: EmulatedDriver
@@ -46,11 +52,23 @@ class EmulatedBackend(Backend):
         self.errors = driver.errors
 
     def create_context(self, device: int = 0) -> Context:
-        """A new context, not yet current."""
+        """Return a new context, which is not primary and not yet current.
+
+        Args:
+            device: The number of the device that it is on.
+        """
         return self.driver.create_context(device, primary=False)
 
     @contextlib.contextmanager
     def use_context(self, ctx: Context) -> Iterator[Context]:
+        """Make a context current on this thread, inside a `with` block that gives it.
+
+        Args:
+            ctx: A context from `create_context` or `use_device`.
+
+        Raises:
+            BackendError: The context has been destroyed.
+        """
         if not ctx.alive:
             raise BackendError("this context has been destroyed")
         self.driver.push(ctx.handle)
@@ -60,26 +78,55 @@ class EmulatedBackend(Backend):
             self.driver.pop()
 
     def use_device(self, device: int) -> contextlib.AbstractContextManager[Context]:
-        """Make the device's primary context current, like `with cupy.cuda.Device(device)`."""
+        """Make a device's primary context current, inside a `with` block that gives the context.
+
+        Args:
+            device: The device's number, as for `cupy.cuda.Device`.
+        """
         return self.use_context(self.driver.primary_context(device))
 
     def destroy_context(self, ctx: Context) -> None:
-        """Its memory and streams go with it. For a primary context, this is a device reset."""
+        """Destroy a context, with its memory and streams.
+
+        Args:
+            ctx: The context. Destroying a primary one is a device reset.
+
+        Raises:
+            BackendError: The context has been destroyed already.
+        """
         if not ctx.alive:
             raise BackendError("this context has been destroyed already")
         self.driver.destroy_context(ctx)
 
     def hold(self, stream: EmulatedStream | int | None) -> contextlib.AbstractContextManager[None]:
-        """Work queued on `stream` does not run until the block ends."""
+        """Keep work queued on `stream` from running until the `with` block ends.
+
+        If this thread waits for that work inside the block, it gets a MemoTableError.
+
+        Args:
+            stream: An emulated stream or its handle. None is the current stream.
+        """
         return self.driver.hold(self._handle(stream))
 
     def launch(self, stream: EmulatedStream | int | None, kernel: Callable[[], object]) -> None:
-        """Queue `kernel` on `stream`. It must not call memotable."""
+        """Queue a function on `stream`, as a kernel would be. It runs at once unless held up.
+
+        Args:
+            stream: An emulated stream or its handle. None is the current stream.
+            kernel: Takes no arguments, and must not call memotable.
+        """
         self.driver.launch(self._handle(stream), kernel)
 
     @contextlib.contextmanager
     def capture(self, stream: EmulatedStream) -> Iterator[None]:
-        """Act out a graph capture in global mode: BackendError at the end if a call broke it."""
+        """Act out a CUDA graph capture in global mode, inside a `with` block.
+
+        Args:
+            stream: A stream from `create_stream`. It is current inside the block.
+
+        Raises:
+            BackendError: At the end of the block, if a call broke the capture.
+        """
         with self.driver.capture(stream.ptr), stream:
             yield
 

@@ -12,7 +12,12 @@ from memotable.frameworks.base import DeviceArray
 
 
 class DeviceBuffer:
-    """The table's own device array, to be read only. Get one from `MemoTable.buffer`."""
+    """A shared device array that can be freed explicitly. Get one from `MemoTable.buffer`.
+
+    It is meant for reading, and a `with` block frees it at the end. Other libraries can take it
+    through DLPack or `__cuda_array_interface__`. After an export through the latter, the memory
+    lasts as long as this object, even after `free()`.
+    """
 
     def __init__(
         self, context: Context, stream: Stream, array: DeviceArray, drop: Callable[[], object]
@@ -29,34 +34,51 @@ class DeviceBuffer:
 
     @property
     def array(self) -> DeviceArray:
-        """It stays valid after `free()`, and holds the memory until it goes too."""
+        """The device array. One taken before `free()` stays valid, and holds the memory.
+
+        Raises:
+            FreedError: The buffer has been freed.
+        """
         if (array := self._array) is None:
             raise FreedError("this buffer has been freed: ask the table for the array again")
         return array
 
     @property
     def ptr(self) -> int:
+        """The device address, or 0 if the array is empty. It does not keep the memory alive.
+
+        Raises:
+            FreedError: The buffer has been freed.
+        """
         self.array  # noqa: B018  # raises once freed
         return self._ptr
 
     @property
     def nbytes(self) -> int:
+        """The array's size in bytes, also after `free()`."""
         return self._nbytes
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The array's shape, also after `free()`."""
         return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The array's dtype, also after `free()`."""
         return self._dtype
 
     @property
     def freed(self) -> bool:
+        """Whether `free()` has been called."""
         return self._array is None
 
     def free(self) -> None:
-        """Drop the entry. The bytes go now, or with the last array or other buffer over them."""
+        """Drop this buffer's part of the entry. A second call does nothing.
+
+        The memory goes now, or with the last array or other buffer over it. Later access to the
+        data through this buffer raises `FreedError`.
+        """
         drop, self._drop, self._array = self._drop, None, None
         if drop is not None:
             drop()
@@ -81,6 +103,7 @@ class DeviceBuffer:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Export the array. The memory then lasts as long as this object, even after `free()`."""
         array = self._for_export()
         # A consumer holds on to this buffer and not to the array, so `free()` could pull the
         # memory from under it. Once exported this way, the bytes last as long as the buffer.
@@ -93,6 +116,11 @@ class DeviceBuffer:
         return array.copy() if copy else array
 
     def __dlpack__(self, **options: Any) -> Any:
+        """Export the array as a DLPack capsule, which keeps the memory alive.
+
+        Args:
+            **options: The protocol's keywords, such as `stream` and `max_version`.
+        """
         return self._framework.export_dlpack(self._for_export(), **options)
 
     def __dlpack_device__(self) -> Any:

@@ -19,7 +19,24 @@ _CUPY_CREATION = os.path.join("cupy", "_creation", "from_data.py")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A snapshot. A call is a hit, a miss or a refresh, and never two of them."""
+    """A snapshot of a table's counters, from `MemoTable.stats`.
+
+    A call is a hit, a miss or a refresh, and never two of them. A `lookup` counts only if it hits.
+
+    Attributes:
+        hits: Calls that uploaded nothing.
+        misses: Calls that uploaded bytes that the device lacked.
+        refreshes: Calls that found that the host array had changed.
+        evictions: Idle entries, or parts of them, that were dropped for room.
+        entries: The number of entries now.
+        device_bytes: The entries' bytes, without private copies or arrays whose entry has gone.
+        idle_bytes: The part of `device_bytes` that is not in use, and so can be evicted.
+        peak_bytes: The highest that `device_bytes` has been. Over several devices, the peaks' sum.
+        bytes_uploaded: Bytes sent to the device.
+        bytes_downloaded: Bytes that the copy engine downloaded for a library that `install` hooked.
+        bytes_saved: Bytes that were asked for but did not have to be sent.
+        bytes_hashed: Bytes digested to check for changes.
+    """
 
     hits: int = 0
     misses: int = 0
@@ -35,6 +52,7 @@ class Stats:
     bytes_hashed: int = 0
 
     def to_dict(self) -> dict[str, int]:
+        """Return all the counters in a new dict, by name."""
         return dataclasses.asdict(self)
 
 

@@ -11,22 +11,37 @@ from memotable.frameworks.base import Cap
 
 @runtime_checkable
 class Resource(Protocol):
-    """A source of device memory. It is called with the owning context current.
+    """A source of device memory. Any object with these four members will do.
 
-    `stream` is an integer handle. A block may be used by work queued on the stream that it was
-    allocated on, and work queued on the stream that it is deallocated on may still be using it.
+    It is called with the owning context current, and with `stream` as an integer handle.
     """
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        """A pointer to `nbytes` of device memory. Raises MemoryError when there is none."""
+        """Return a pointer to device memory that work queued on `stream` may use.
 
-    def deallocate(self, ptr: int, nbytes: int, stream: int) -> None: ...
+        Args:
+            nbytes: The block's size in bytes.
+            stream: The integer handle of the stream that will use the block.
+
+        Raises:
+            MemoryError: There is no room.
+        """
+
+    def deallocate(self, ptr: int, nbytes: int, stream: int) -> None:
+        """Take a block back. Work queued on `stream` may still be using it.
+
+        Args:
+            ptr: A pointer from `allocate`.
+            nbytes: The size that it was allocated with.
+            stream: The integer handle of the stream with the block's last work.
+        """
 
     def trim(self) -> int:
         """Give idle memory back, and return how many bytes that was."""
 
     @property
-    def idle_bytes(self) -> int: ...
+    def idle_bytes(self) -> int:
+        """The bytes that the resource holds but has not handed out."""
 
 
 class Cache(Protocol):

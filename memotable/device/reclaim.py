@@ -23,7 +23,23 @@ _WORTH_EXPLAINING = 16 * MiB
 
 @dataclass(frozen=True, kw_only=True)
 class Reclaimed:
-    """What one `reclaim` gave back, beside what the driver saw."""
+    """What one `reclaim` gave back, beside what the driver saw.
+
+    `str()` explains what does not add up. When much memory stays, it names what holds that and the
+    call that would free it.
+
+    Attributes:
+        device: The device's number.
+        entries: The number of entries removed.
+        freed_bytes: memotable's bytes given back to the driver.
+        foreign_bytes: Bytes given back by CuPy, PyTorch and Numba.
+        free_before: The device's free bytes before, from `cuMemGetInfo`.
+        free_after: The device's free bytes after.
+        total: The device's size in bytes.
+        retained_bytes: What memotable still holds on the device.
+        satisfied: Whether `need` was met. True if there was none.
+        seconds: How long it took, without any search for holders.
+    """
 
     device: int
     entries: int
@@ -43,6 +59,7 @@ class Reclaimed:
 
     @property
     def driver_bytes(self) -> int:
+        """`free_after` minus `free_before`. Other threads and processes show in it too."""
         return self.free_after - self.free_before
 
     def _is_worth_explaining(self) -> bool:

@@ -21,26 +21,42 @@ _FORMS = {".txt": "__str__", ".json": "to_json", ".html": "to_html", ".htm": "to
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What is on the device, and who keeps it there. It refers to nothing that it describes."""
+    """A snapshot of what is on the device, and who keeps it there.
+
+    Get one from `memotable.report` or `MemoTable.report`, and print it for the text form. It keeps
+    none of the arrays that it describes alive.
+    """
 
     _json: str
 
     def to_dict(self) -> dict[str, Any]:
-        """A new, JSON-safe copy each time. Its `schema` number changes if a key's meaning does."""
+        """Return the report's data in a new, JSON-safe dict.
+
+        "holders" is a list of `{"path", "nbytes", "arrays"}`, largest first. "transfers" has an
+        item for each source line and direction. "schema" changes if a key's meaning does.
+        """
         data: dict[str, Any] = json.loads(self._json)
         return data
 
     def to_json(self) -> str:
+        """Return the data of `to_dict` as JSON text."""
         return self._json
 
     def to_html(self) -> str:
-        """One page, with no script and no external resource."""
+        """Return the report as one HTML page, with no script and no external resource."""
         from memotable.diagnostics.html import render_html
 
         return render_html(self.to_dict())
 
     def since(self, earlier: "Report") -> "Report":
-        """What has grown since an earlier report of this process, and what was copied meanwhile."""
+        """Return a `Report` of what has grown since `earlier`, and what was copied meanwhile.
+
+        Args:
+            earlier: An earlier report of this process.
+
+        Raises:
+            ValueError: `earlier` is the later of the two, or either came from `since`.
+        """
         from memotable.diagnostics.growth import growth
 
         if not isinstance(earlier, Report):
@@ -48,7 +64,14 @@ class Report:
         return Report(json.dumps(growth(self.to_dict(), earlier.to_dict())))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the form that the extension names: .txt, .json or .html."""
+        """Write the report to a file, replacing any that is there.
+
+        Args:
+            path: The file's name. Its extension picks the form: .txt, .json or .html.
+
+        Raises:
+            ValueError: The extension names no form.
+        """
         text = getattr(self, form_for(path))()
         Path(path).write_text(text.removesuffix("\n") + "\n", encoding="utf-8")
 

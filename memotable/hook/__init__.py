@@ -142,6 +142,7 @@ class Installation:
 
     @property
     def table(self) -> MemoTable:
+        """The table that this `install` call caches uploads in."""
         return self._target.get()
 
     @property
@@ -194,11 +195,19 @@ def _add(target: _Target, libraries: tuple[str, ...]) -> Installation:
 def install(
     table: MemoTable | None = None, *, libraries: Iterable[str] | None = None
 ) -> Installation:
-    """Make every large copy of the process use the copy engine, and repeated uploads a table.
+    """Speed up the large copies of unmodified code, and cache its repeated uploads.
 
-    By default the table is the one in use already, or else a new one. `libraries` chooses which of
-    CuPy, PyTorch, JAX and Numba can hit: each is patched when it is imported. On the emulated
-    backend there is nothing to hook.
+    Large copies in the whole process go through memotable's copy engine. Each chosen library is
+    patched now, or when it is imported. On the emulated backend there is nothing to hook.
+
+    Args:
+        table: The table to cache in. None is the one installed already, or else a new one, which is
+            not `default_table()`.
+        libraries: A list of those whose uploads can hit, from "cupy", "torch", "jax" and "numba".
+            None is those in MEMOTABLE_LIBRARIES, or else all.
+
+    Returns:
+        An object with `.table`. As a context manager it gives the table, and undoes this one call.
     """
     if table is not None and not isinstance(table, MemoTable):
         raise TypeError(f"table must be a MemoTable or None, not {type(table).__name__}")
@@ -225,6 +234,9 @@ def install_lazily(
 
 
 def uninstall() -> None:
-    """Undo every `install`. Arrays that were made meanwhile stay valid."""
+    """Undo every `install`, and clear any table that `install` made.
+
+    Arrays that were made meanwhile stay valid.
+    """
     with _lock:
         _change([])

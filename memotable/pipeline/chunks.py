@@ -44,13 +44,31 @@ def map_chunks(
 ) -> Any:
     """Run `fn` on device chunks of `a` along axis 0, overlapping upload, compute and download.
 
-    `chunk` is a number of rows, or a size given as a string. `fn` returns as many rows as it got,
-    or None if it worked in place. Results fill `out`, or a new array, which is returned. With
-    `collect=True` they have any shape, and come back as a list. A lazy `a`, such as an h5py or Zarr
-    array, is read one chunk at a time.
+    The call first waits for CuPy's current stream, and returns when all results are on the host. If
+    `fn` raises, the streams are drained and the error gets a note that names the chunk.
 
-    `fn` must queue its work on CuPy's current stream. That work follows the work of the call
-    before, so `fn` may carry device arrays from one chunk to the next.
+    Args:
+        fn: Takes a C-ordered device chunk. Returns as many rows as it got, of any dtype and row
+            shape, or None if it worked in place. It must queue its work on CuPy's current stream.
+            That work follows the previous call's, so `fn` may carry device arrays along.
+        a: A host array. A lazy one, such as an h5py or Zarr array, is read one chunk at a time.
+        out: A NumPy array for the results, or None for a new one. It may be `a`, but must not
+            overlap it otherwise.
+        chunk: A number of rows, or a size as a string such as "16MiB". None is 64 MiB, or less on a
+            small device.
+        streams: The number of streams that the chunks take turns on.
+        collect: Let `fn` return results of any shape, also in tuples, lists or dicts. There can
+            then be no `out`.
+        resource: Serves the chunk buffers and `fn`'s temporaries. None is memotable's pool.
+        progress: True shows a bar on a terminal. A callable gets the rows done and the rows in all.
+        backend: "cuda", "emulated" or a backend object. None is the resource's, or the default.
+
+    Returns:
+        `out` or a new NumPy array. With `collect`, a list of each chunk's result, with NumPy arrays
+        in place of device arrays.
+
+    Raises:
+        OutOfMemoryError: A chunk does not fit on the device, or the new array would not fit in RAM.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")

@@ -35,9 +35,15 @@ class _Idle:
 
 
 class CachingResource(OnBackend):
-    """Reuses a block on its own stream at once, and on another once its last work is done.
+    """An adaptor that keeps freed blocks for reuse.
 
-    The oldest idle blocks go back upstream when there are more than `max_idle` bytes of them.
+    A block is reused on its own stream at once, and on another once its last work is done.
+
+    Args:
+        upstream: The resource that the blocks come from.
+        backend: "cuda", "emulated" or a backend object. None is `upstream`'s, or its first user's.
+        max_idle: The idle memory to keep in each context, as bytes or a string such as "1GiB" or
+            "25%". Beyond it, the oldest idle blocks go back upstream.
     """
 
     def __init__(
@@ -55,6 +61,15 @@ class CachingResource(OnBackend):
         reaper.finalize(self, _release_all, (upstream, self._idle))
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
+        """Return a pointer to an idle block that fits, or else to a new one from upstream.
+
+        Args:
+            nbytes: The block's size in bytes.
+            stream: The integer handle of the stream that will use the block.
+
+        Raises:
+            MemoryError: Upstream has no room, even after `trim`.
+        """
         nbytes, context = check_size(nbytes) or 1, self._context()
         context.device.resources.add(self)
         self._drop_dead()
@@ -91,6 +106,16 @@ class CachingResource(OnBackend):
         return None
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
+        """Keep a block for reuse, or give it upstream if `max_idle` leaves no room.
+
+        Args:
+            ptr: A pointer from `allocate`.
+            nbytes: Ignored, since the block's size is known.
+            stream: The integer handle of the stream with the block's last work.
+
+        Raises:
+            ForeignPointerError: `ptr` is not this resource's, or has been freed already.
+        """
         context, size = self._context(), self._ledger.look_up(ptr, ptr)[1]
         ident, room = context.driver.stream_id(stream), self._max_idle.of(context.device.total)
         if size <= room and self._shrink(context, room - size, stream, ident):
@@ -126,6 +151,10 @@ class CachingResource(OnBackend):
             context.spare_events.append(block.event)
 
     def trim(self) -> int:
+        """Give the current context's idle blocks upstream, trim that, and return the bytes freed.
+
+        This waits for the last work on each block.
+        """
         with self._context() as context:
             self._drop_dead()
             before, ours = self.idle_bytes, context.stream.handle
@@ -139,6 +168,7 @@ class CachingResource(OnBackend):
 
     @property
     def idle_bytes(self) -> int:
+        """The bytes in idle blocks here, plus upstream's idle bytes."""
         cached = sum(block.nbytes for block in list(self._idle) if not block.context.dead)
         return cached + self.upstream.idle_bytes
 

@@ -20,7 +20,14 @@ _QUIET = 1.0  # seconds without a free, after which a pool gives idle memory bac
 
 
 class DriverResource(OnBackend):
-    """`cuMemAlloc`. Each free waits for all running kernels, and blocks launches meanwhile."""
+    """Device memory straight from `cuMemAlloc`.
+
+    Each free waits for all running kernels, and blocks launches meanwhile. Nothing is kept for
+    reuse, so `idle_bytes` is always 0.
+
+    Args:
+        backend: "cuda", "emulated" or a backend object. None is that of its first user.
+    """
 
     idle_bytes = 0
     from_driver = True
@@ -30,12 +37,31 @@ class DriverResource(OnBackend):
         self._ledger: Ledger[None] = Ledger(self)
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
+        """Return a pointer to a new `cuMemAlloc` block in the current context.
+
+        Args:
+            nbytes: The block's size in bytes.
+            stream: Ignored, since any stream may use the block.
+
+        Raises:
+            MemoryError: The device is full.
+        """
         context = self._context()
         ptr = context.driver.malloc(check_size(nbytes) or 1)
         self._ledger.out[context.id, ptr] = None
         return ptr
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
+        """Wait for `stream`, then free a block with `cuMemFree`, which waits for all kernels.
+
+        Args:
+            ptr: A pointer from `allocate`.
+            nbytes: Ignored, since the block's size is known.
+            stream: The integer handle of the stream with the block's last work.
+
+        Raises:
+            ForeignPointerError: `ptr` is not this resource's, or has been freed already.
+        """
         context = self._context()
         context.driver.synchronize_stream(stream)  # cuMemFree does not promise to wait.
         self._ledger.take((context.id, ptr), ptr)
@@ -46,6 +72,7 @@ class DriverResource(OnBackend):
             raise
 
     def trim(self) -> int:
+        """Return 0, since this resource keeps no idle memory."""
         return 0
 
     def adopt(self, context: Context, ptr: int) -> None:
@@ -90,10 +117,14 @@ class _Settling:
 
 
 class PoolResource(OnBackend):
-    """A stream-ordered pool of the driver's on each device. A free never waits.
+    """A stream-ordered memory pool of the driver's, on each device. A free never waits.
 
-    Idle memory beyond `keep` goes back to the driver by itself; so does any that a plain
-    allocation in this process needs.
+    The driver also takes back any idle memory that a plain allocation in this process needs.
+
+    Args:
+        backend: "cuda", "emulated" or a backend object. None is that of its first user.
+        keep: The idle memory to keep on each device, as bytes or a string such as "1GiB" or "10%".
+            The rest goes back to the driver by itself.
     """
 
     outlives_context = from_driver = True
@@ -107,6 +138,15 @@ class PoolResource(OnBackend):
         self._settlings: dict[int, _Settling] = {}  # by device
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
+        """Return a pointer from the current device's pool, for work queued on `stream`.
+
+        Args:
+            nbytes: The block's size in bytes.
+            stream: The integer handle of the stream that will use the block.
+
+        Raises:
+            MemoryError: The device is full.
+        """
         context = self._context()
         pool = self._pools.get(context.device.ordinal) or self._create_pool(context)
         ptr = context.driver.pool_malloc(pool, check_size(nbytes) or 1, stream)
@@ -128,6 +168,16 @@ class PoolResource(OnBackend):
         return _Settling(context)
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
+        """Queue a block's return to the pool on `stream`, without waiting.
+
+        Args:
+            ptr: A pointer from `allocate`.
+            nbytes: Ignored, since the block's size is known.
+            stream: The integer handle of the stream with the block's last work.
+
+        Raises:
+            ForeignPointerError: `ptr` is not this resource's, or has been freed already.
+        """
         context = self._context()
         # The daemon must not touch any other context.
         if context.primary and (settling := self._settlings.get(context.device.ordinal)):
@@ -140,6 +190,7 @@ class PoolResource(OnBackend):
             raise
 
     def trim(self) -> int:
+        """Give the current device's idle memory to the driver, and return how many bytes."""
         with self._context() as context:
             if (pool := self._pools.get(context.device.ordinal)) is None:
                 return 0
@@ -150,6 +201,7 @@ class PoolResource(OnBackend):
 
     @property
     def idle_bytes(self) -> int:
+        """The bytes that the pools hold but have not handed out, on all devices."""
         backend = self._backend
         if backend is None or backend.driver.forked:
             return 0
@@ -196,7 +248,13 @@ def default_resource(backend: Backend, context: Context) -> Resource:
 
 
 class CupyResource(OnBackend):
-    """Any CuPy allocator, such as RMM's or `malloc_managed`. By default, the current one."""
+    """Device memory from any CuPy allocator, such as RMM's or `malloc_managed`.
+
+    Args:
+        allocator: A CuPy allocator or memory pool. None is the one that is current now.
+        backend: "cuda", "emulated" or a backend object. None is that of its first user, or the
+            process's default if `allocator` is None too.
+    """
 
     def __init__(
         self, allocator: Callable[[int], Any] | None = None, backend: Backend | str | None = None
@@ -220,6 +278,16 @@ class CupyResource(OnBackend):
         return None if self._backend is None else self._backend.framework.cap_of(self._allocator)
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
+        """Call the allocator with `stream` current, and return the block's pointer.
+
+        Args:
+            nbytes: The block's size in bytes.
+            stream: The integer handle of the stream that will use the block.
+
+        Raises:
+            MemoryError: The allocator has no room.
+            BackendError: The current context is not a primary one.
+        """
         context = self._context()
         if not context.primary:
             raise BackendError("CuPy's allocators work only in a primary context")
@@ -232,6 +300,16 @@ class CupyResource(OnBackend):
         return ptr
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
+        """Give a block back to the allocator, waiting for `stream` unless it was allocated there.
+
+        Args:
+            ptr: A pointer from `allocate`.
+            nbytes: Ignored, since the block's size is known.
+            stream: The integer handle of the stream with the block's last work.
+
+        Raises:
+            ForeignPointerError: `ptr` is not this resource's, or has been freed already.
+        """
         # CuPy will reuse the block on the stream that it was allocated on, whatever `stream` is.
         if self._ledger.out.get(ptr, (None, stream))[1] != stream:
             with self._context() as context:
@@ -239,6 +317,7 @@ class CupyResource(OnBackend):
         self._ledger.take(ptr, ptr)
 
     def trim(self) -> int:
+        """Free the idle blocks of the allocator's pool, if any, and return how many bytes."""
         before = self.idle_bytes
         if self._pool is not None:
             self._pool.free_all_blocks()
@@ -246,4 +325,5 @@ class CupyResource(OnBackend):
 
     @property
     def idle_bytes(self) -> int:
+        """The idle bytes in the allocator's pool, or 0 if it is not a pool."""
         return 0 if self._pool is None else int(self._pool.free_bytes())

@@ -15,7 +15,17 @@ from memotable.sizes import format_size, parse_size
 
 
 class TrackingResource(ManagedResource):
-    """Counts `allocations` ever made, `current_bytes` and `peak_bytes`; refuses beyond `limit`."""
+    """An adaptor that counts what is allocated through it, and can cap it.
+
+    Args:
+        upstream: The resource that the blocks come from.
+        limit: A cap on `current_bytes`, as bytes or a string such as "1GiB" or "50%", or None.
+
+    Attributes:
+        allocations: The number of blocks ever allocated.
+        current_bytes: The bytes that are allocated now.
+        peak_bytes: The highest that `current_bytes` has been.
+    """
 
     def __init__(self, upstream: Resource, limit: int | str | None = None) -> None:
         self.upstream = check_resource(upstream)
@@ -30,6 +40,7 @@ class TrackingResource(ManagedResource):
 
     @property
     def limit(self) -> int | None:
+        """The cap in bytes, or None. A percentage is taken of the current device."""
         if self._limit is None:
             return None
         relative = self._limit.relative
@@ -40,6 +51,15 @@ class TrackingResource(ManagedResource):
         return None if limit is None else Cap(self, limit, self.current_bytes + self._requested)
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
+        """Allocate a block from upstream, count it, and return its pointer.
+
+        Args:
+            nbytes: The block's size in bytes.
+            stream: The integer handle of the stream that will use the block.
+
+        Raises:
+            MemoryError: The block would pass the limit, or upstream has no room.
+        """
         # No call comes between reading a counter and writing it, so no other thread can either.
         nbytes, limit, out = check_size(nbytes), self.limit, self._ledger.out
         if limit is not None and self.current_bytes + self._requested + nbytes > limit:
@@ -63,6 +83,16 @@ class TrackingResource(ManagedResource):
         return ptr
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
+        """Give a block back upstream, and take it off `current_bytes`.
+
+        Args:
+            ptr: A pointer from `allocate`.
+            nbytes: Ignored, since the block's size is known.
+            stream: The integer handle of the stream with the block's last work.
+
+        Raises:
+            ForeignPointerError: `ptr` is not this resource's, or has been freed already.
+        """
         size = self._ledger.take(ptr, ptr)
         try:
             self.upstream.deallocate(ptr, size, stream)
@@ -74,10 +104,12 @@ class TrackingResource(ManagedResource):
             self.current_bytes -= size
 
     def trim(self) -> int:
+        """Trim upstream, and return how many bytes it gave back."""
         return self.upstream.trim()
 
     @property
     def idle_bytes(self) -> int:
+        """Upstream's idle bytes. This adaptor keeps none."""
         return self.upstream.idle_bytes
 
     def forget(self, context_id: int, ptr: int) -> None:

@@ -58,7 +58,16 @@ def _free_if_pending(block: Block, stream: Stream) -> None:
 
 
 def using_resource(resource: Resource) -> contextlib.AbstractContextManager[Resource]:
-    """On this thread, CuPy's own allocations, temporaries included, come from `resource`."""
+    """Serve CuPy's own allocations on this thread from `resource`, inside a `with` block.
+
+    Temporaries are included. Arrays that were made in the block stay valid after it.
+
+    Args:
+        resource: Where the memory comes from; see `memotable.resources`.
+
+    Returns:
+        A context manager that gives `resource`.
+    """
     backend = get_backend(backend_under(resource))
     scope = Scope(backend.runtime, attach(resource, backend))
     lender = backend.framework.use_lender(scope.lend)

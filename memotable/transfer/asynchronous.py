@@ -91,7 +91,20 @@ def _launch(
 def upload_async(
     a: Any, out: Any = None, *, stream: Any = None, backend: Backend | str | None = None
 ) -> Transfer:
-    """Start an upload. `a` must not be written until it is done, but may be dropped."""
+    """Start copying a host array to the device, without caching it.
+
+    Do not write to `a` until the copy is done. Both arrays are kept alive until then, even if they
+    or the `Transfer` are dropped. The call itself may block while it stages or page-locks `a`.
+
+    Args:
+        a: A host array, in any layout. A device array is copied to `out`, or else used as it is.
+        out: A device array with `a`'s shape and dtype, which may be strided. None makes a new one.
+        stream: The stream (or its handle) that the copy is queued on. None is CuPy's current one.
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Returns:
+        A `Transfer`, whose `array` may be used at once by work queued on `stream`.
+    """
     backend = backend_for(backend, out, stream, a)
     with backend.runtime.current() as context:
         stream = context.resolve(stream)
@@ -147,7 +160,21 @@ def _stage_aside(backend: Backend, context: Context, copy: Copy, stream: Stream)
 def download_async(
     d: Any, out: Any = None, *, stream: Any = None, backend: Backend | str | None = None
 ) -> Transfer:
-    """Start a download. The destination must not be used until it is done."""
+    """Start copying a device array to the host.
+
+    Do not write to `d` or use the destination until the copy is done. Both are kept alive until
+    then, even if they or the `Transfer` are dropped. If no host memory can be page-locked, the call
+    waits for the copy.
+
+    Args:
+        d: The device array, in any layout.
+        out: A NumPy array with `d`'s shape and dtype, which may be strided. None makes a new one.
+        stream: The stream (or its handle) that the copy is queued on. None is CuPy's current one.
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Returns:
+        A `Transfer`, whose `wait()` returns `out` or a new NumPy array.
+    """
     backend = backend_for(backend, d, stream)
     with source_context(backend, d) as context:
         stream = context.resolve(stream)

@@ -146,7 +146,19 @@ def copy_on_device(context: Context, source: DeviceArray, out: Any, stream: Stre
 def upload(
     a: Any, out: Any = None, *, stream: Any = None, backend: Backend | str | None = None
 ) -> DeviceArray:
-    """The fast upload with no caching, for arrays that are used once."""
+    """Copy a host array to the device without caching it, for data that is used once.
+
+    `a` may be changed or dropped as soon as this returns.
+
+    Args:
+        a: A host array, in any layout. A device array is copied to `out`, or else used as it is.
+        out: A device array with `a`'s shape and dtype, which may be strided. None makes a new one.
+        stream: The stream (or its handle) that the copy is queued on. None is CuPy's current one.
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Returns:
+        `out`, or a new device array that is the caller's own.
+    """
     backend = backend_for(backend, out, stream, a)
     context = backend.runtime.current()
     stream = context.resolve(stream)
@@ -189,7 +201,17 @@ def plan_download(backend: Backend, context: Context, d: Any, out: Any, stream: 
 def download(
     d: Any, out: Any = None, *, stream: Any = None, backend: Backend | str | None = None
 ) -> Array:
-    """A device array's values as a NumPy array. Returns when they are there."""
+    """Copy a device array to the host, and wait until the values are there.
+
+    Args:
+        d: The device array, in any layout.
+        out: A NumPy array with `d`'s shape and dtype, which may be strided. None makes a new one.
+        stream: The stream (or its handle) that the copy is queued on. None is CuPy's current one.
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Returns:
+        `out`, or a new NumPy array in `d`'s order.
+    """
     backend = backend_for(backend, d, stream)
     context = backend.runtime.current()
     source, view = device_array(context, d, "d")

@@ -23,7 +23,19 @@ T = TypeVar("T")
 
 
 def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextManager[T]:
-    """Page-lock `a` in place. Scopes nest and overlap; leaving waits for our copies in flight."""
+    """Page-lock a host array in place, inside a `with` block.
+
+    Scopes may nest and overlap. Leaving one waits for memotable's copies in flight over `a`, and
+    unlocking waits for all running kernels. If the driver refuses the lock, there is a
+    RuntimeWarning, and copies are staged as usual.
+
+    Args:
+        a: The host array to lock.
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Returns:
+        A context manager that gives `a`.
+    """
     backend = backend_for(backend)
     span: Span = 0, 0
     pin: PinnedRef | None = None
@@ -60,7 +72,19 @@ def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextMana
 def empty_pinned(
     shape: Any, dtype: Any = float, order: str = "C", *, backend: Backend | str | None = None
 ) -> Array:
-    """A NumPy array that is page-locked for life."""
+    """Return an uninitialized NumPy array that is page-locked while it or a view of it lives.
+
+    Unlocking it afterwards waits for all running kernels, and blocks launches meanwhile.
+
+    Args:
+        shape: An integer, or a sequence of them.
+        dtype: Any NumPy dtype that holds no Python objects.
+        order: "C" or "F".
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Raises:
+        BackendError: The driver refuses to lock the memory.
+    """
     backend = backend_for(backend)
     return pinned_array(backend, backend.runtime.current(), shape, dtype, order)
 

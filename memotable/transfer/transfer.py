@@ -73,7 +73,11 @@ def _call_soon(once: _Once) -> None:
 
 
 class Transfer:
-    """An async copy. There is nothing to dispose of: dropping it does not disturb the copy."""
+    """A copy that `upload_async` or `download_async` has started.
+
+    `await transfer` is the asyncio form of `wait()`. There is nothing to dispose of: dropping it
+    does not disturb the copy.
+    """
 
     def __init__(self, pending: PendingCopy, array: Any) -> None:
         self._pending = pending
@@ -81,15 +85,23 @@ class Transfer:
 
     @property
     def array(self) -> Any:
-        """The destination. Work queued on the same stream may use a device array at once."""
+        """The destination, without waiting for the copy.
+
+        Work queued on the copy's stream may use a device array at once. Do not use a host array
+        until the copy is done.
+        """
         return self._array
 
     def done(self) -> bool:
-        """Whether the copy has ended, well or badly."""
+        """Return whether the copy has ended or failed, without waiting for it."""
         return self._pending.settle(wait=False)
 
     def wait(self) -> Any:
-        """Block until the copy has ended, and return the destination or raise the copy's error."""
+        """Block until the copy has ended, and return the destination.
+
+        Raises:
+            BackendError: The copy failed.
+        """
         self._pending.settle(wait=True)
         return self._result()
 
@@ -99,7 +111,13 @@ class Transfer:
         return self._array
 
     def add_done_callback(self, fn: Callable[["Transfer"], object]) -> None:
-        """Call `fn(transfer)` when the copy has ended: at once if it has, or on another thread."""
+        """Have `fn` called when the copy has ended, even if it failed.
+
+        It runs on a thread of memotable's, or at once on this one if the copy has ended already.
+
+        Args:
+            fn: Takes this `Transfer`. An exception from it is logged, not raised.
+        """
         if not callable(fn):
             raise TypeError(f"fn must be callable, not {type(fn).__name__}")
         callback: _Once = [functools.partial(fn, self)]
