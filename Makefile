@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 SETUP = VENV="$(VENV)" $(PYTHON) scripts/setup_venv.py
 RUN = "$(VENV)/bin/python" -m
+SWEEPS = tests/test_interrupts.py tests/device/test_nested_calls.py tests/cache/test_faults.py
 
-.PHONY: demo test test-install test-kernels soak check-native lint bench gallery gallery-suites
+.PHONY: demo test test-sweeps test-install test-kernels soak check-native lint bench gallery gallery-suites
 .NOTPARALLEL:
 
 demo:
@@ -13,7 +14,10 @@ demo:
 
 test:
 	@$(SETUP) test
-	$(RUN) pytest $(ARGS)
+	$(RUN) pytest --numprocesses=auto --dist=worksteal $(ARGS)
+
+test-sweeps:
+	POINTS=all $(MAKE) test ARGS="--timeout=1200 $(SWEEPS) $(ARGS)"
 
 test-install:
 	$(PYTHON) scripts/test_install.py $(ARGS)

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import numpy as np
@@ -24,6 +25,17 @@ def pytest_configure():
     os.environ["MEMOTABLE_BACKEND"] = name  # also for the processes that tests start
     if name == "emulated":  # The emulator would take a GPU's pointers for the host's.
         os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+def pytest_xdist_auto_num_workers():
+    """Some tests need the whole card, so with a GPU they run in one process."""
+    return None if why_no_cuda() else 0
+
+
+def pytest_collection_finish():
+    """Otherwise each collection, and each search for holders, would walk all of PyTorch and JAX."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_report_header():

@@ -8,6 +8,7 @@ import collections
 import dis
 import functools
 import itertools
+import os
 import random
 import signal
 import sys
@@ -94,6 +95,14 @@ def count_points(call):
     seen = collections.Counter()
     Striker(lambda place: seen.update([place])).run(call)
     return seen
+
+
+def sweep(start=0, first=30, stride=7):
+    """The points to try, until the caller finds none there: with POINTS=all each, or a sample."""
+    if os.environ.get("POINTS") == "all":
+        return itertools.count(start)
+    later = start + first + int(os.environ.get("SEED", "0")) % stride
+    return itertools.chain(range(start, start + first), itertools.count(later, stride))
 
 
 def nest(outer, inner, point, counts=lambda place: True):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from lifetimes import allocated, no_daemon, same, small_device, squeeze
-from signals import Striker, Timeout, expose_returns, nest
+from signals import Striker, Timeout, expose_returns, nest, sweep
 from support import KiB, MiB, random
 
 from memotable import MemoTable
@@ -125,7 +125,7 @@ def loss_of_an_entry(gpu, table):
 def test_a_call_may_start_anywhere_inside_another(scene):
     with small_device(32 * MiB) as gpu, MemoTable(backend=gpu) as table, no_daemon():
         expose_returns(gpu.driver)
-        for point in itertools.count():
+        for point in sweep():
             outer, inner = scene(gpu, table)
             reached = nest(outer, inner, point)
             inner()
