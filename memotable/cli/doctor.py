@@ -28,6 +28,7 @@ _PACKAGES = (
     "numpy",
     "psutil",
     "xxhash",
+    "jinja2",
     "cuda-bindings",
     "torch",
     "jax",

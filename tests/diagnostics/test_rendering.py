@@ -2,10 +2,13 @@
 
 import json
 import re
+import tomllib
 import unicodedata
 from html.parser import HTMLParser
 
+import jinja2
 import pytest
+from support import ROOT, run_python, start_python
 
 from memotable.diagnostics.growth import growth
 from memotable.diagnostics.html import render_html
@@ -322,6 +325,54 @@ def test_user_text_adds_no_markup_to_a_difference(text):
 
     assert page(text).tags == page(text and "plain").tags
     assert "+17.0 GiB" in page(text).text
+
+
+def test_user_text_is_not_read_as_a_template():
+    assert "{{ 6 * 7 }}{% if" in visible_html(with_every_string("{{ 6 * 7 }}{% if"))
+
+
+def test_a_missing_key_is_an_error_and_not_a_blank():
+    data = sample()
+    del data["strays"][0]["library"]
+    with pytest.raises(jinja2.UndefinedError, match="library"):
+        render_html(data)
+
+
+def test_jinja_is_imported_by_the_first_page():
+    code = """
+        import sys, memotable
+        report = memotable.report()
+        for form in report.to_json, report.__str__, report.to_html:
+            form()
+            print("jinja2" in sys.modules)
+    """
+    assert run_python(code).stdout == "False\nFalse\nTrue\n"
+
+
+@pytest.mark.parametrize("name", [None, "r.txt", "r.html"])
+def test_a_run_imports_jinja_only_for_a_page(tmp_path, name):
+    (tmp_path / "s.py").write_text("import memotable; memotable.asarray([1])")
+    command = ["-m", "memotable", "run", *(["--report", name] if name else []), "s.py"]
+    result = start_python(*command, cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+    assert result.returncode == 0
+    assert ("jinja2" in result.stderr) == (name == "r.html")
+
+
+def test_a_run_writes_its_page_though_the_program_hides_modules_that_jinja_needs(tmp_path):
+    for name in "random", "string", "tempfile", "pprint", "html":
+        (tmp_path / f"{name}.py").write_text("")
+    (tmp_path / "s.py").write_text("import html, pprint, random, string, tempfile")
+    page = tmp_path / "r.html"
+    result = start_python("-m", "memotable", "run", "--report", page, tmp_path / "s.py")
+    assert "wrote the report" in result.stderr
+    assert page.read_text().startswith("<!DOCTYPE html>")
+
+
+def test_the_files_of_the_page_are_package_data():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    folder = ROOT / "memotable/diagnostics"
+    shipped = {path.name for each in settings["package-data"]["*"] for path in folder.glob(each)}
+    assert {"report.css", "report.html.jinja"} <= shipped
 
 
 def test_page_is_self_contained():
