@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 
 import numpy as np
@@ -15,27 +14,23 @@ from memotable.hook import rules
 from memotable.testing import EmulatedBackend
 from memotable.traffic import traffic
 
+# Streams that share one of the driver's queues wait for each other, which `hold` would show.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 
 def pytest_configure():
     vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs it, and NumPy 2.5 has none.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Streams that share one of the driver's queues wait for each other, which `hold` would show.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     name = "emulated" if why_no_cuda() else "cuda"
     os.environ["MEMOTABLE_BACKEND"] = name  # also for the processes that tests start
     if name == "emulated":  # The emulator would take a GPU's pointers for the host's.
         os.environ["JAX_PLATFORMS"] = "cpu"
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Some tests need the whole card, so with a GPU they run in one process."""
     return None if why_no_cuda() else 0
-
-
-def pytest_collection_finish():
-    """Otherwise each collection, and each search for holders, would walk all of PyTorch and JAX."""
-    gc.collect()
-    gc.freeze()
 
 
 def pytest_report_header():

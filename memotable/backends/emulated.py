@@ -108,14 +108,14 @@ class EmulatedBackend(Backend):
         """
         return self.driver.hold(self._handle(stream))
 
-    def launch(self, stream: EmulatedStream | int | None, kernel: Callable[[], object]) -> None:
+    def launch(self, stream: EmulatedStream | int | None, fn: Callable[[], object]) -> None:
         """Queue a function on `stream`, as a kernel would be. It runs at once unless held up.
 
         Args:
             stream: An emulated stream or its handle. None is the current stream.
-            kernel: Takes no arguments, and must not call memotable.
+            fn: Takes no arguments, and must not call memotable.
         """
-        self.driver.launch(self._handle(stream), kernel)
+        self.driver.launch(self._handle(stream), fn)
 
     @contextlib.contextmanager
     def capture(self, stream: EmulatedStream) -> Iterator[None]:
