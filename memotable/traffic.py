@@ -24,6 +24,9 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not 
 _MOST_LINES = 4096
 _HOOKED = "memotable", "cupy", "torch", "jax", "numba", "numba_cuda"
 _HELD_UP = 3e-3  # A copy, or each MiB of one, takes a tenth of these seconds unless it must wait.
+_INDEX_ON_DEVICE = (
+    "If these are shuffled batches, such as x[indices], upload x once and index it on the device."
+)
 _LOOK_ELSEWHERE = (
     "Look elsewhere: most of this time probably went to starting CUDA, or to earlier kernels."
 )
@@ -36,16 +39,8 @@ class Reason(enum.Enum):
 
     SMALL = "too small to gain", "Join the copies, or keep the data on the device."
     FIRST = "the first uploads of an array", None
-    NEW = (
-        "a new or rewritten array each time",
-        "If these are shuffled batches, such as x[indices], upload x once and index it on the "
-        "device.",
-    )
-    REFILLED = (
-        "a small buffer that is refilled, which one thread copies fastest",
-        "If these are shuffled batches, such as x[indices], upload x once and index it on the "
-        "device.",
-    )
+    NEW = "a new or rewritten array each time", _INDEX_ON_DEVICE
+    REFILLED = "a small buffer that is refilled, which one thread copies fastest", _INDEX_ON_DEVICE
     TEMPORARY = (
         "converted or gathered on the host first",
         "Upload the array as it is, and convert it on the device.",

@@ -84,8 +84,6 @@ static int invoke(int operation, const char *format, ...) {
     return result;
 }
 
-#define INTEGER(value) ((unsigned long long)(uintptr_t)(value))
-
 static int copy_to_device(uint64_t to, const void *from, size_t nbytes, void *stream) {
     return invoke(COPY_TO_DEVICE, "KKKK", INTEGER(to), INTEGER(from), INTEGER(nbytes),
                   INTEGER(stream));

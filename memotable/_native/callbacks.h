@@ -7,6 +7,9 @@
 
 enum { OPERATION_COUNT = sizeof(Driver) / sizeof(void (*)(void)) };
 
+/* A pointer or an integer, as the format "K" takes it. */
+#define INTEGER(value) ((unsigned long long)(uintptr_t)(value))
+
 typedef struct Call {
     PyObject *operations; /* This tuple of callables serves `python_driver`, in Driver's order. */
     PyThreadState *thread;

@@ -18,7 +18,6 @@ enum { RELAXED_CAPTURE = 2, EVENT_DISABLE_TIMING = 2 };
     X(cuCtxSetCurrent, void *context)                                                              \
     X(cuDeviceGetAttribute, int *value, int attribute, int device)                                 \
     X(cuEventCreate, void **event, unsigned flags)                                                 \
-    X(cuEventDestroy_v2, void *event)                                                              \
     X(cuEventQuery, void *event)                                                                   \
     X(cuEventRecord, void *event, void *stream)                                                    \
     X(cuEventSynchronize, void *event)                                                             \

@@ -7,8 +7,8 @@
 #include "idle.h"
 
 typedef struct {
-    PyObject_HEAD IdleBlock
-        *block;       /* This is apart from the object, which another thread's free can outlast. */
+    PyObject ob_base;
+    IdleBlock *block; /* This is apart from the object, which another thread's free can outlast. */
     PyObject *fences; /* This tuple keeps the block's events from being destroyed. */
 } Listing;
 

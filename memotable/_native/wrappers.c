@@ -23,8 +23,6 @@ typedef struct {
 
 static PyObject *ask_name, *note_name;
 
-#define INTEGER(value) ((unsigned long long)(uintptr_t)(value))
-
 static bool ask_table(Caller *caller, const Copy *copy) {
     Scope *scope = (Scope *)caller;
     if (scope->error || scope->verdict || !Py_IsInitialized()) return false;

@@ -393,9 +393,9 @@ class Driver(ABC):
         """The error for a result code that native code has had from the driver."""
         return BackendError(f"{name} failed with error {result}")
 
-    def engine_failure(self, result: int) -> Exception:
-        """The error for the result code of an operation that was given by address."""
-        return self.failure("a staged copy", result)
+    def engine_failure(self, error: Exception) -> Exception:
+        """The error for the engine's `DriverError`, whose message is a result code."""
+        return self.failure("a staged copy", int(str(error)))
 
     def best_effort(self) -> AbstractContextManager[object]:
         """For waits during clean-up: a driver may give up one that it knows can never end."""

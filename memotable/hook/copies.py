@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import TypeVar
 
 from memotable import events
-from memotable.cache.calls import Filled, fill
+from memotable.cache.calls import fill
 from memotable.cache.counting import count_download, count_uncached
 from memotable.cache.store import Store
 from memotable.device.context import Context, Runtime
@@ -84,7 +84,7 @@ class Upload:
     def send(self, context: Context, layout: Layout, ptr: int, stream: Stream) -> None:
         store, host, nbytes = self.store, self._host, layout.nbytes
         if self.reason is None:
-            filled: Filled = fill(
+            filled = fill(
                 store, context, host, self._owner, self._bounds, layout, ptr, stream, by_hook=True
             )
             self.spared = (nbytes - filled.sent) * host.nbytes // nbytes

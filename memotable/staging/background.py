@@ -60,7 +60,7 @@ class BackgroundCopy:
                 # No variable may hold the task, or a traceback could keep it running unseen.
                 self._task = ring.start(self._upload, job, context.info.handle, keep)
             except loader.engine().DriverError as error:
-                raise driver.engine_failure(int(str(error))) from None
+                raise driver.engine_failure(error) from None
             if self._task:
                 return
 
@@ -71,7 +71,7 @@ class BackgroundCopy:
             try:
                 self._task.wait()
             except loader.engine().DriverError as error:
-                raise context.driver.engine_failure(int(str(error))) from None
+                raise context.driver.engine_failure(error) from None
         elif not self._upload:
             self._stager.fetch(context, image, self._ptr, self._stream)
         elif image.nbytes:

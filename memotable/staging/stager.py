@@ -167,7 +167,7 @@ class Stager:
             try:
                 result = driver.call_relaxed(getattr(ring, direction), *job)
             except loader.engine().DriverError as error:
-                raise driver.engine_failure(int(str(error))) from None
+                raise driver.engine_failure(error) from None
             if result is not None:
                 digests: list[bytes] = result[0]
                 if float_errors := result[1]:
