@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 import memotable
-from memotable.frameworks.memory import jax as jax_memory
-from memotable.frameworks.memory import torch as torch_memory
+from memotable.libraries.jax import memory as jax_memory
+from memotable.libraries.torch import memory as torch_memory
 from memotable.testing import EmulatedBackend
 
 OBJECTS, ARRAYS, NBYTES = 1_000_000, 100_000, 1024

@@ -2,7 +2,7 @@
 
 import sys
 
-from memotable.cli import main
+from memotable.run.commands import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -3,27 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from memotable import events
-from memotable.backends import get_backend, started_default
-from memotable.backends.base import Backend, all_backends
+from memotable import tracing
 from memotable.cache.buffers import DeviceBuffer
 from memotable.cache.calls import Answer, ask
 from memotable.cache.inserts import insert
 from memotable.cache.requests import Want
 from memotable.cache.stats import Stats
 from memotable.cache.store import Store, open_stores
-from memotable.device import reclaim as passes
-from memotable.device.device import Cache, Resource
-from memotable.device.reclaim import Reclaimed
-from memotable.device.release import reaper
+from memotable.concurrency.interrupts import ignoring
+from memotable.concurrency.locks import short_lock
+from memotable.concurrency.reaper import reaper
+from memotable.cuda.backend import Backend, all_backends
+from memotable.cuda.device import Cache, Resource
+from memotable.cuda.framework import DeviceArray
+from memotable.cuda.selection import get_backend, started_default
 from memotable.diagnostics.report import Report, make_report
 from memotable.errors import BackendError
-from memotable.frameworks.base import DeviceArray
-from memotable.host.inputs import as_host_array, find_owner, unmasked
 from memotable.host.memory import extent
-from memotable.interrupts import ignoring
-from memotable.locks import short_lock
-from memotable.resources._base import attach, backend_under
+from memotable.libraries.inputs import as_host_array, find_owner, unmasked
+from memotable.memory import reclaim as passes
+from memotable.memory.reclaim import Reclaimed
+from memotable.memory.resources.base import attach, backend_under
 from memotable.settings import check_mode, default_limit, default_mode
 from memotable.sizes import parse_size
 
@@ -72,7 +72,7 @@ class MemoTable:
         backend = get_backend(backend)
         if resource is not None:
             attach(resource, backend)
-        events.print_trace_if_asked()
+        tracing.print_trace_if_asked()
         self._store = store = Store(backend, name, validate, resource)
         reaper.finalize(self, store.close, "dead table")
         self.limit = limit

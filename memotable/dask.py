@@ -7,7 +7,7 @@ from typing import Any
 
 import memotable
 from memotable.api import store_of
-from memotable.locks import short_lock
+from memotable.concurrency.locks import short_lock
 from memotable.settings import check_mode
 from memotable.sizes import parse_size
 

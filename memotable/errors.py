@@ -2,7 +2,7 @@
 
 import warnings
 
-from memotable.interrupts import reraise_interrupt
+from memotable.concurrency.interrupts import reraise_interrupt
 
 
 class MemoTableError(Exception):

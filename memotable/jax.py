@@ -5,8 +5,8 @@ from typing import Any
 from memotable.api import MemoTable
 from memotable.errors import UnsupportedArrayError
 from memotable.hook.explicit import OWN_STREAM, HostArray, open_store
-from memotable.hook.jax_arrays import is_cuda, is_plain_dtype, zeros
 from memotable.host.layout import Layout, target_dtype
+from memotable.libraries.jax.arrays import is_cuda, is_plain_dtype, zeros
 
 __all__ = ["device_put"]
 

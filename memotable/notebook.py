@@ -9,9 +9,9 @@ from typing import Any
 
 from memotable import hook
 from memotable.api import default_table, report_without_fail
+from memotable.concurrency.interrupts import Guard, reraise_interrupt
 from memotable.diagnostics.report import Report
-from memotable.interrupts import Guard, reraise_interrupt
-from memotable.traffic import traffic
+from memotable.diagnostics.traffic import traffic
 
 _MAGIC = "memotable"
 _installation: hook.Installation | None = None

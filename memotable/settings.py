@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from memotable.frameworks.modules import LIBRARIES
+from memotable.libraries.modules import LIBRARIES
 from memotable.sizes import parse_size
 
 MODES = ("auto", "digest", "trust", "paranoid")

@@ -1,5 +1,5 @@
 """For testing code that uses memotable, on a machine without a GPU."""
 
-from memotable.backends.emulated import EmulatedBackend
+from memotable.cuda.emulator.backend import EmulatedBackend
 
 __all__ = ["EmulatedBackend"]

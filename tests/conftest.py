@@ -7,12 +7,12 @@ from support import CudaControls, why_no_cuda
 
 import memotable
 from memotable._native import loader
-from memotable.backends import get_backend
+from memotable.concurrency.reaper import reaper
+from memotable.cuda.selection import get_backend
 from memotable.detect.registry import registry
-from memotable.device.release import reaper
+from memotable.diagnostics.traffic import traffic
 from memotable.hook import rules
 from memotable.testing import EmulatedBackend
-from memotable.traffic import traffic
 
 # Streams that share one of the driver's queues wait for each other, which `hold` would show.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 from fake_driver import cu
 
-from memotable import backends
-from memotable.driver.cuda import CudaDriver
-from memotable.frameworks.base import DeviceView, Framework
+from memotable.cuda import selection
+from memotable.cuda.framework import DeviceView, Framework
+from memotable.cuda.libcuda import CudaDriver
 
 
 class BareArray:
@@ -60,5 +60,5 @@ class BareFramework(Framework):
 
 def use_bare_arrays():
     """Call this before anything has asked for the default backend, which it returns."""
-    backend = backends._named["cuda"] = backends.Backend(CudaDriver(), BareFramework())
+    backend = selection._named["cuda"] = selection.Backend(CudaDriver(), BareFramework())
     return backend

@@ -8,11 +8,12 @@ import os
 import jax
 import numpy as np
 
-from memotable.hook import jax as adapter
-from memotable.hook import jax_arrays, rules
+from memotable.hook import rules
+from memotable.libraries.jax import arrays
+from memotable.libraries.jax import hook as adapter
 
 os.environ["MEMOTABLE_BACKEND"] = "emulated"
-jax_arrays.is_cuda = rules.hashing_pays = lambda _: True
+arrays.is_cuda = rules.hashing_pays = lambda _: True
 rules.engine_helps = lambda: True
 adapter.SMALLEST = adapter.SMALLEST_UNCACHED = 1 << 20
 adapter.is_ready_within = lambda array, _: array.block_until_ready() is array

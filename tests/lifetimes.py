@@ -8,9 +8,9 @@ from unittest import mock
 import numpy as np
 from support import host, pointer
 
-from memotable.backends import get_backend
 from memotable.cache import loans
-from memotable.device.release import reaper
+from memotable.concurrency.reaper import reaper
+from memotable.cuda.selection import get_backend
 from memotable.testing import EmulatedBackend
 
 

@@ -13,7 +13,7 @@ import random
 import signal
 import sys
 
-from memotable.driver.base import Driver
+from memotable.cuda.driver import Driver
 
 _ATOMIC = {"push", "pop", "exchange_capture_mode", "pin", "unpin"}
 _ATOMIC |= {"malloc", "free", "pool_malloc", "pool_free", "create_pool", "release_pool"}

@@ -10,8 +10,8 @@ from lifetimes import Cycle, allocated, read_later, same, scribble, squeeze, unc
 from support import pointer
 
 import memotable
-from memotable.device.block import State
-from memotable.driver.base import PER_THREAD, Driver
+from memotable.cuda.driver import PER_THREAD, Driver
+from memotable.memory.block import State
 from memotable.resources import CachingResource, DriverResource, PoolResource
 from memotable.testing import EmulatedBackend
 

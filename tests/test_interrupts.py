@@ -21,15 +21,15 @@ from support import KiB, MiB, pointer, why_no_cuda
 
 import memotable
 from memotable.api import store_of
-from memotable.backends import get_backend
-from memotable.device.release import reaper
+from memotable.concurrency.interrupts import always, reraise_interrupt
+from memotable.concurrency.locks import Rank, is_held_here, may_wait_for
+from memotable.concurrency.reaper import reaper
+from memotable.cuda.selection import get_backend
 from memotable.hook import copies
 from memotable.hook.adapter import Adapter, find_array_owner
 from memotable.hook.copier import Copier
 from memotable.hook.naming import Listener
 from memotable.host.layout import Layout
-from memotable.interrupts import always, reraise_interrupt
-from memotable.locks import Rank, is_held_here, may_wait_for
 from memotable.resources import CachingResource, DriverResource, PoolResource, TrackingResource
 from memotable.testing import EmulatedBackend
 
@@ -452,7 +452,7 @@ def strike(name, backend, stream, striker, discarded):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_signal_may_land_anywhere(name, place, monkeypatch):
     # On a GPU each reclaim would end in a slow search for holders, which has a test of its own.
-    monkeypatch.setattr("memotable.device.reclaim._WORTH_EXPLAINING", 1 << 62)
+    monkeypatch.setattr("memotable.memory.reclaim._WORTH_EXPLAINING", 1 << 62)
     discarded, struck, failures = unraisable_errors(monkeypatch), 0, []
     with no_gc(), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

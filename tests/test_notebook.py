@@ -14,7 +14,7 @@ pytest.importorskip("ipykernel")
 # This stands for a hooked library's call, which needs a GPU.
 COPY = """
 import numpy as np, memotable
-from memotable.traffic import Reason, traffic
+from memotable.diagnostics.traffic import Reason, traffic
 scope = {"__package__": "torch", "traffic": traffic, "Reason": Reason}
 exec("def copy(): traffic.line('torch', 'upload').add(1 << 22, 0.001, 0, Reason.NEW)", scope)
 copy = scope["copy"]
@@ -75,7 +75,7 @@ def run(client):
 
 def test_loading_starts_no_backend(run):
     """This comes first, while the kernel is new."""
-    assert run("memotable.backends.started_default()").result == "False"
+    assert run("memotable.cuda.selection.started_default()").result == "False"
 
 
 def test_the_magic_shows_the_cells_transfers_and_what_it_left(run):

@@ -141,7 +141,7 @@ def test_importing_has_no_side_effect():
     code = """
         import logging, sys, threading
         before = set(sys.modules)  # cuda-bindings 12.9 imports itself at start-up
-        import memotable, memotable.cli
+        import memotable, memotable.run.commands
         heavy = {"cupy", "cuda", "torch", "jax", "numba", "distributed", "IPython", "psutil"}
         heavy |= {"importlib.metadata"}
         heavy &= set(sys.modules) - before
@@ -232,7 +232,7 @@ def test_the_cuda_backend_imports_cupy_only_for_its_arrays():
     pytest.importorskip("cupy")
     code = """
         import sys
-        from memotable.frameworks.cupy import CupyFramework
+        from memotable.libraries.cupy.framework import CupyFramework
 
         framework = CupyFramework(99000)
         print(framework.current_stream().ptr, framework.cap_of(), framework.on_device([1]))

@@ -9,10 +9,10 @@ from lifetimes import same
 from support import GiB, MiB, random, run_python
 
 import memotable
-from memotable import backends
-from memotable.cli.doctor import _devices
-from memotable.driver.base import MemoryModel
+from memotable.cuda import selection
+from memotable.cuda.driver import MemoryModel
 from memotable.host.ram import available_ram
+from memotable.run.commands.doctor import _devices
 from memotable.testing import EmulatedBackend
 
 
@@ -46,7 +46,7 @@ def test_the_doctor_warns_of_hmm(emulator, model):
 
 @pytest.mark.parametrize(("integrated", "free"), [(False, 1), (True, 6)])
 def test_the_page_cache_counts_as_free_on_an_integrated_gpu(monkeypatch, integrated, free):
-    cuda = pytest.importorskip("memotable.driver.cuda")
+    cuda = pytest.importorskip("memotable.cuda.libcuda")
     driver = object.__new__(cuda.CudaDriver)
     driver.current_device, driver._models = int, {0: MemoryModel(integrated=integrated)}
 
@@ -117,9 +117,9 @@ def test_an_unsupported_cupy_is_refused_and_no_other_library_with_it(emulator, m
     """The CUDA backend starts as usual, but on the emulator's driver."""
     cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
     message = spoil(cupy, monkeypatch)
-    monkeypatch.setattr(backends, "_named", {})
+    monkeypatch.setattr(selection, "_named", {})
     monkeypatch.setattr(emulator.driver, "version", lambda: 12080)
-    monkeypatch.setattr("memotable.driver.cuda.CudaDriver", lambda: emulator.driver)
+    monkeypatch.setattr("memotable.cuda.libcuda.CudaDriver", lambda: emulator.driver)
     with memotable.MemoTable(backend="cuda") as table:
         x = random(MiB)
         for _ in range(2):
@@ -135,7 +135,7 @@ def test_pytorch_is_hooked_beside_an_unsupported_cupy():
     pytest.importorskip("torch")
     done = run_python("""
         import cupy, torch, memotable
-        from memotable.traffic import traffic
+        from memotable.diagnostics.traffic import traffic
 
         cupy.__version__, x = "13.6.0", torch.ones(32 << 20)
         with memotable.install() as table:

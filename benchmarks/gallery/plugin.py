@@ -16,9 +16,10 @@ import benchmarks.gallery.programs  # noqa: F401  # It makes numba-cuda work wit
 import memotable
 from memotable import hook
 from memotable._native import loader
-from memotable.hook import copies, jax_arrays, naming, rules
-from memotable.hook import jax as jax_adapter
-from memotable.traffic import DIRECTIONS, OUTCOMES, traffic
+from memotable.diagnostics.traffic import DIRECTIONS, OUTCOMES, traffic
+from memotable.hook import copies, naming, rules
+from memotable.libraries.jax import arrays
+from memotable.libraries.jax import hook as jax_adapter
 
 THRESHOLD = 64  # In bytes. The interposer samples this many.
 
@@ -35,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         if (native := loader.extension()) is not None:
             native.set_smallest_copy(THRESHOLD)
         # JAX would keep copies this small: they pay for no compiling, and are worth no wait.
-        jax_arrays.FIRST_BUDGET, jax_adapter.STOCK_BYTES_PER_S = math.inf, THRESHOLD
+        arrays.FIRST_BUDGET, jax_adapter.STOCK_BYTES_PER_S = math.inf, THRESHOLD
         copies.Upload.send = recorder.counting("uploads", copies.Upload.send)
         copies.fetch = recorder.counting("downloads", copies.fetch)
         naming.Listener.note = recorder.counting_named(naming.Listener.note)

@@ -134,7 +134,7 @@ def find_pinned(runs: bytes, /) -> int:
 
 @final
 class Listing:
-    """A pool's block, with the methods of `memotable.driver.base.Listing`.
+    """A pool's block, with the methods of `memotable.cuda.driver.Listing`.
 
     The stream is the context's own. The anchor is a pointer that dies with the context, and its
     buffer id. An event is anything of which `int` gives the handle. Dropping this withdraws it.

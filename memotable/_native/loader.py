@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any
 
-from memotable.interrupts import ignoring
+from memotable.concurrency.interrupts import ignoring
 
 # The wheel exports these without promising to. The first choice picks vector instructions.
 _UPDATES = "XXH3_128bits_update_dispatch", "XXH3_128bits_update"

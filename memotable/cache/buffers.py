@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from memotable.device.context import Context
-from memotable.driver.base import Stream
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
+from memotable.cuda.framework import DeviceArray
 from memotable.errors import FreedError
-from memotable.frameworks.base import DeviceArray
 
 
 class DeviceBuffer:

@@ -5,23 +5,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memotable.cache.entry import Mirror
 from memotable.cache.first_upload import first_upload
 from memotable.cache.hits import hit, new_plan, plan_for_bytes
-from memotable.cache.mirror import Mirror
 from memotable.cache.owners import Owner, Plan
 from memotable.cache.requests import Request, Want
 from memotable.cache.store import Store
-from memotable.device.context import Context
-from memotable.driver.base import Stream
-from memotable.frameworks.base import DeviceArray
+from memotable.copy.arguments import assign
+from memotable.copy.synchronous import new_like
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
+from memotable.cuda.framework import DeviceArray
 from memotable.host import Array, Span
 from memotable.host.image import BYTE, Image
-from memotable.host.inputs import as_host_array, find_owner, owner_of
 from memotable.host.layout import Layout, frozen, order_for, target_dtype, target_order
 from memotable.host.memory import address, array_at
 from memotable.host.tokens import token_of
-from memotable.transfer.arguments import assign
-from memotable.transfer.copies import new_like
+from memotable.libraries.inputs import as_host_array, find_owner, owner_of
 
 _COPY, _FILL, _HOOKED, _SHARED, _LOOKUP, _PRESENCE = Want  # Globals are quicker to reach.
 

@@ -1,11 +1,11 @@
 """Counting a call that has been served. The caller holds the mirror's lock, if there is one."""
 
-from memotable import events
+from memotable import tracing
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
-from memotable.cache.mirror import Mirror
 from memotable.cache.stats import REWRITTEN, Site
 from memotable.cache.store import Store
-from memotable.device.context import Context
+from memotable.cuda.context import Context
 from memotable.host.layout import Layout
 
 
@@ -45,7 +45,7 @@ def count_upload(
             counters.misses += 1
             mirror.lru.device.note("insert")
     mirror.site, mirror.layout = site, layout
-    if events.tracing():
+    if tracing.tracing():
         how = f", {sent} sent, checked by {monitor.method} ({monitor.reason})"
         store.trace("refresh" if refreshed else "insert", mirror, how)
 

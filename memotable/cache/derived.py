@@ -6,9 +6,9 @@ again takes only a copy on the device, so idle ones are let go as new ones come.
 
 from collections.abc import Hashable
 
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
-from memotable.cache.mirror import Mirror
-from memotable.cache.view import Route
+from memotable.cache.routes import Route
 
 _SWEPT = 3  # Each new result has this many older ones looked at, so that the cost is constant.
 

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from memotable.device.allocation import Allocation
-from memotable.device.block import Block
-from memotable.driver.fingerprint import CELL_BYTES
-from memotable.frameworks.base import DeviceArray
+from memotable.cuda.fingerprint import CELL_BYTES
+from memotable.cuda.framework import DeviceArray
 from memotable.host import Span
 from memotable.host.layout import Layout
 from memotable.host.ranges import RangeSet
+from memotable.memory.allocation import Allocation
+from memotable.memory.block import Block
 
 if TYPE_CHECKING:
-    from memotable.cache.mirror import Mirror
+    from memotable.cache.entry import Mirror
 
 ALIGNMENT = 256  # That of every shared result.
 SMALLEST_WINDOW = 16  # A window covers at least one part in this many of its extent.

@@ -3,18 +3,18 @@
 import functools
 
 from memotable.cache import loans
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
-from memotable.cache.mirror import Mirror
 from memotable.cache.results import copy_part
 from memotable.cache.store import Store
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
 from memotable.detect.monitor import SMALL
-from memotable.device import stages
-from memotable.device.context import Context
-from memotable.driver.base import Stream
 from memotable.errors import OutOfMemoryError
 from memotable.host import Span, float_errors
 from memotable.host.memory import merge, overlap, subtract
 from memotable.host.ranges import clip, round_out, total
+from memotable.memory import stages
 from memotable.sizes import KiB, MiB
 
 # A mirror with this many extents keeps no more small ranges, so the table's limit also bounds the

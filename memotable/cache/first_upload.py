@@ -5,15 +5,15 @@ It does exactly what a `Request` would, whose generality would double the time f
 
 from memotable.cache import loans
 from memotable.cache.counting import count_upload
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
 from memotable.cache.fill import SMALLEST_PART, allocate, stream_for
-from memotable.cache.mirror import Mirror
 from memotable.cache.requests import FOR_A_LIBRARY, Want
 from memotable.cache.results import copy_part
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
-from memotable.driver.base import Stream
-from memotable.frameworks.base import DeviceArray
+from memotable.cuda.driver import Stream
+from memotable.cuda.framework import DeviceArray
 from memotable.host.layout import Layout
 
 

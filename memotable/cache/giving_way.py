@@ -7,18 +7,18 @@ the device's free memory, since the allocations of other processes cannot be see
 
 import time
 
-from memotable.cache.budget import DeviceLRU
 from memotable.cache.extents import Extent
-from memotable.device import stages
-from memotable.device.allocation import Allocation
-from memotable.device.context import Context
-from memotable.device.device import Resource
-from memotable.device.idle import IdleAllocation
-from memotable.device.release import reaper
-from memotable.driver.base import Stream
+from memotable.cache.lru import DeviceLRU
+from memotable.concurrency.locks import take
+from memotable.concurrency.reaper import reaper
+from memotable.cuda.context import Context
+from memotable.cuda.device import Resource
+from memotable.cuda.driver import Stream
 from memotable.errors import OutOfMemoryError, warn_from_cleanup
-from memotable.locks import take
-from memotable.resources._sources import DefaultPool
+from memotable.memory import stages
+from memotable.memory.allocation import Allocation
+from memotable.memory.idle import IdleAllocation
+from memotable.memory.resources.sources import DefaultPool
 
 _PERIOD_S = 0.25  # The daemon looks this often, for as long as the table holds anything.
 _EXPIRY_S = 10.0  # An extent that only the hook has used goes after this long unused.

@@ -6,21 +6,21 @@ the mirror's lock. At any doubt `hit` answers None, and a `Request` deals with t
 
 from bisect import bisect_left
 
-from memotable import events
+from memotable import tracing
 from memotable.cache import loans, results
 from memotable.cache.counting import count_hit
-from memotable.cache.mirror import EVERYTHING
+from memotable.cache.entry import EVERYTHING
 from memotable.cache.owners import Owner, Plan
 from memotable.cache.requests import Want
+from memotable.cache.routes import Route
 from memotable.cache.store import Store
-from memotable.cache.view import Route
-from memotable.device.allocation import LostError
-from memotable.device.context import Context
-from memotable.driver.base import Stream
+from memotable.concurrency.locks import take
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
+from memotable.cuda.framework import DeviceArray
 from memotable.errors import OutOfMemoryError
-from memotable.frameworks.base import DeviceArray
 from memotable.host.image import Image
-from memotable.locks import take
+from memotable.memory.allocation import LostError
 
 _HOOKED, _PRESENCE = Want.HOOKED, Want.PRESENCE  # A global is quicker to reach than a member.
 
@@ -59,7 +59,7 @@ def hit(
     if not take(mirror.lock):
         return None
     try:
-        if mirror.protected is not None or mirror.written or events.tracing():
+        if mirror.protected is not None or mirror.written or tracing.tracing():
             return None
         if mirror.float_errors or (mirror.unchecked and mode != "trust"):
             return None

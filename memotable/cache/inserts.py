@@ -5,22 +5,22 @@ from typing import Any
 import numpy as np
 
 from memotable.cache import loans
-from memotable.cache.budget import ContendedError
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
-from memotable.cache.mirror import Mirror
+from memotable.cache.lru import ContendedError
+from memotable.cache.routes import direct_route
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
-from memotable.cache.view import direct_route
-from memotable.device.allocation import Allocation
-from memotable.device.context import Context
-from memotable.driver.base import Stream
+from memotable.copy.arguments import check_alike, check_device, device_array
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
 from memotable.errors import ForeignPointerError, OutOfMemoryError, UnsupportedArrayError
 from memotable.host import memory
-from memotable.host.inputs import as_host_array, find_owner
 from memotable.host.layout import Layout, Order
 from memotable.host.memory import overlap
+from memotable.libraries.inputs import as_host_array, find_owner
+from memotable.memory.allocation import Allocation
 from memotable.resources import DriverResource
-from memotable.transfer.arguments import check_alike, check_device, device_array
 
 
 def insert(store: Store, a: Any, device: Any, stream: Any) -> None:

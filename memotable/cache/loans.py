@@ -13,14 +13,14 @@ from collections.abc import Iterable
 from ctypes import string_at
 
 from memotable.cache.extents import Extent, Loan
-from memotable.driver.base import Stream
-from memotable.driver.fingerprint import CELL_BYTES, FINGERPRINT_BYTES
+from memotable.concurrency.interrupts import ignoring
+from memotable.cuda.driver import Stream
+from memotable.cuda.fingerprint import CELL_BYTES, FINGERPRINT_BYTES
+from memotable.cuda.framework import DeviceArray
 from memotable.errors import BackendError
-from memotable.frameworks.base import DeviceArray
 from memotable.host import Span
 from memotable.host.layout import Layout
 from memotable.host.memory import subtract
-from memotable.interrupts import ignoring
 
 
 class SpoiledError(Exception):

@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from memotable.cache.mirror import Mirror
-from memotable.cache.view import Route
+from memotable.cache.entry import Mirror
+from memotable.cache.routes import Route
+from memotable.concurrency.reaper import DeathWatch
 from memotable.detect.monitor import Proof
-from memotable.device.release import DeathWatch
 from memotable.host import Span
 from memotable.host.layout import Layout
 from memotable.host.memory import overlap

@@ -5,29 +5,29 @@ import math
 from collections.abc import Iterable
 from functools import partial
 
-from memotable import events
+from memotable import tracing
 from memotable.cache import derived, loans, results
-from memotable.cache.budget import ContendedError
 from memotable.cache.counting import count_hit, count_uncached, count_upload
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
 from memotable.cache.fill import Fill, allocate
-from memotable.cache.mirror import Mirror
+from memotable.cache.lru import ContendedError
 from memotable.cache.owners import Owner, Plan
+from memotable.cache.routes import Route, routes
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
-from memotable.cache.view import Route, routes
+from memotable.copy.synchronous import new_like
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
+from memotable.cuda.framework import DeviceArray
 from memotable.detect.monitor import Proof
-from memotable.device import stages
-from memotable.device.context import Context
-from memotable.driver.base import Stream
 from memotable.errors import MemoTableError, OutOfMemoryError
-from memotable.frameworks.base import DeviceArray
 from memotable.host import Array, Span, float_errors
 from memotable.host.image import CopyPlan, Image
 from memotable.host.layout import Layout
 from memotable.host.ranges import total
+from memotable.memory import stages
 from memotable.sizes import KiB, MiB
-from memotable.transfer.copies import new_like
 
 _CHEAPEST_MISS = 16 * KiB  # Any miss costs at least as much as sending this many bytes.
 # Gathering one element from memory takes about as long as hashing this many bytes on all threads.
@@ -250,7 +250,7 @@ class Request:
         self.mirror, self.found = mirror, not (missing or is_new or fill.sent)
         if self.found:
             count_hit(self._store, mirror, self.layout.nbytes, None)
-            if events.tracing():
+            if tracing.tracing():
                 self._store.trace("hit", mirror, "", self.layout)
         else:
             count_upload(self._store, mirror, self.layout, fill.sent, self.changed > 0, call_site())
@@ -282,7 +282,7 @@ class Request:
     def _report_write(self, extent: Extent) -> None:
         if extent.loan is not None and extent.loan.then:  # Otherwise it only could not be checked.
             self._expect(self._mode != "paranoid")
-            if events.tracing():
+            if tracing.tracing():
                 self._store.trace("spoil", extent.mirror, ", written on the device")
 
     def _is_too_dear_to_check(self, mirror: Mirror) -> bool:

@@ -2,20 +2,20 @@
 
 import math
 
-from memotable.backends.base import Backend
 from memotable.cache import loans
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
-from memotable.cache.mirror import Mirror
+from memotable.cache.routes import Route, widest
 from memotable.cache.store import Store
-from memotable.cache.view import Route, widest
+from memotable.cuda.backend import Backend
+from memotable.cuda.driver import Stream
 from memotable.detect.digest import pieces_of
-from memotable.device import stages
-from memotable.device.allocation import LostError
-from memotable.driver.base import Stream
 from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.memory import subtract
 from memotable.host.packing import digest_pieces
+from memotable.memory import stages
+from memotable.memory.allocation import LostError
 
 
 def copy_part(extent: Extent, span: Span, dst: int, stream: Stream) -> None:

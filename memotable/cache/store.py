@@ -7,29 +7,29 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from memotable import events
-from memotable.backends.base import Backend
+from memotable import tracing
 from memotable.cache import derived
-from memotable.cache.budget import DeviceLRU
+from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
 from memotable.cache.giving_way import GivingWay, release_hook_entries
-from memotable.cache.mirror import Mirror
+from memotable.cache.lru import DeviceLRU
 from memotable.cache.owners import AddressIndex, Owner
 from memotable.cache.stats import EVICTED, NEW, Stats, Waste, total
+from memotable.concurrency.interrupts import ignoring
+from memotable.concurrency.locks import short_lock, take, wait_for
+from memotable.concurrency.reaper import reaper
+from memotable.cuda.backend import Backend
+from memotable.cuda.context import Context
+from memotable.cuda.device import Device, Resource
 from memotable.detect.monitor import SMALL, Monitor
 from memotable.detect.registry import registry
-from memotable.device.allocation import LostError
-from memotable.device.context import Context
-from memotable.device.device import Device, Resource
-from memotable.device.release import reaper
 from memotable.errors import BackendError, FreedError
 from memotable.host import Span
 from memotable.host.image import Image
-from memotable.host.inputs import is_borrowed, may_be_remapped
 from memotable.host.layout import Layout
-from memotable.interrupts import ignoring
-from memotable.locks import short_lock, take, wait_for
-from memotable.resources._sources import default_resource
+from memotable.libraries.inputs import is_borrowed, may_be_remapped
+from memotable.memory.allocation import LostError
+from memotable.memory.resources.sources import default_resource
 from memotable.sizes import Size
 
 _numbers = itertools.count(1)
@@ -281,7 +281,7 @@ class Store:
         finally:
             mirror.protected = protected
         mirror.lru.device.note("evict")
-        if events.tracing():
+        if tracing.tracing():
             self.trace("evict", mirror, f", {extent.nbytes} of them")
 
     def drop(self, mirror: Mirror, why: str) -> None:
@@ -310,7 +310,7 @@ class Store:
         if not mirror.dispose():  # Whoever is at work will do it, unless they are interrupted.
             reaper.defer(Mirror.dispose, mirror)
         self.mirrors.pop(mirror, None)
-        if counted and events.tracing():
+        if counted and tracing.tracing():
             table = "dead" if self.closed else "live"
             context = "live" if mirror.context.check_alive() else "dead"
             tag = why if why in ("evict", "finalize") else "finalize" if "dead" in why else "drop"
@@ -332,7 +332,7 @@ class Store:
     ) -> None:
         layout = layout or mirror.layout
         what = f"{layout.shape} {layout.dtype} at {mirror.image.address:#x}, {layout.nbytes} bytes"
-        events.trace(tag, "%s: %s%s", self.name, what, detail)
+        tracing.trace(tag, "%s: %s%s", self.name, what, detail)
 
     def _over(self, addresses: Span) -> list[Mirror]:
         with self.lock:

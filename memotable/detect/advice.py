@@ -5,11 +5,11 @@ import platform
 import sys
 from pathlib import Path
 
+from memotable.concurrency.interrupts import ignoring
+from memotable.cuda.driver import Driver
 from memotable.detect.monitor import why_only_digests
 from memotable.detect.registry import registry
-from memotable.driver.base import Driver
-from memotable.frameworks.modules import release_of
-from memotable.interrupts import ignoring
+from memotable.libraries.modules import release_of
 
 _STATUS = Path("/proc/self/status")
 

@@ -12,8 +12,8 @@ import os
 import re
 import sys
 
+from memotable.concurrency.interrupts import atomic, reraise_interrupt
 from memotable.host.mappings import has_shared_mapping
-from memotable.interrupts import atomic, reraise_interrupt
 
 if sys.platform == "linux":
     import fcntl

@@ -15,12 +15,12 @@ from typing import TypeAlias
 import numpy as np
 from xxhash import xxh3_128_digest as digest
 
+from memotable.cuda.driver import Driver
 from memotable.detect.backoff import Backoff
 from memotable.detect.base import DetectorLostError
 from memotable.detect.digest import PIECE, DigestDetector, is_too_long
 from memotable.detect.registry import PINNED
 from memotable.detect.watch import Questions, WatchDetector
-from memotable.driver.base import Driver
 from memotable.host import Span
 from memotable.host.image import CopyPlan, Image
 from memotable.host.mappings import backing

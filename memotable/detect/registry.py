@@ -6,15 +6,15 @@ import os
 from collections import deque
 from collections.abc import Callable
 
+from memotable.concurrency.fork import after_fork
+from memotable.concurrency.locks import short_lock
 from memotable.detect.base import DetectorLostError
 from memotable.detect.regions import Region
 from memotable.detect.userfaultfd import KernelError, UnavailableError, Userfaultfd
-from memotable.fork import after_fork
 from memotable.host import Array, Span
 from memotable.host.mappings import backing
 from memotable.host.memory import extent, overlap
 from memotable.host.ranges import RangeMap
-from memotable.locks import short_lock
 from memotable.sizes import MiB
 
 PINNED = "page-locked memory"

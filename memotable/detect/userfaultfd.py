@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from memotable.concurrency.interrupts import ignoring, reraise_interrupt
 from memotable.host import Array, Span
 from memotable.host.memory import HUGE_PAGE, PAGE, address, aligned_bytes
-from memotable.interrupts import ignoring, reraise_interrupt
 from memotable.sizes import MiB
 
 if sys.platform == "linux":

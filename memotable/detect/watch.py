@@ -5,12 +5,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from memotable.cuda.driver import Driver
 from memotable.detect.base import Detector, DetectorLostError
 from memotable.detect.direct_io import why_writes_may_be_unseen
 from memotable.detect.regions import Region
 from memotable.detect.registry import PINNED, registry
 from memotable.detect.userfaultfd import KernelError
-from memotable.driver.base import Driver
 from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.memory import HUGE_PAGE, PAGE

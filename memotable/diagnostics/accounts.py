@@ -5,15 +5,15 @@ import itertools
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from memotable.device.block import Block, State
-from memotable.device.context import Context, Runtime
-from memotable.device.device import Device, in_cupy_pool
+from memotable.concurrency.interrupts import ignoring
+from memotable.cuda.context import Context, Runtime
+from memotable.cuda.device import Device, in_cupy_pool
+from memotable.cuda.driver import Driver
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.summary import CONTEXT_PARTS
-from memotable.driver.base import Driver
-from memotable.frameworks.memory.base import Pool
-from memotable.frameworks.modules import LIBRARIES
-from memotable.interrupts import ignoring
+from memotable.libraries.memory import Pool
+from memotable.libraries.modules import LIBRARIES
+from memotable.memory.block import Block, State
 
 
 class _Extents:

@@ -4,9 +4,9 @@ import gc
 import threading
 from functools import partial
 
-from memotable.fork import after_fork
-from memotable.interrupts import Guard
-from memotable.locks import short_lock
+from memotable.concurrency.fork import after_fork
+from memotable.concurrency.interrupts import Guard
+from memotable.concurrency.locks import short_lock
 
 _lock = short_lock()
 _pauses: dict[object, int] = {}  # Each pause has a token, and belongs to a thread.

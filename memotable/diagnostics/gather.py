@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from memotable.backends.base import Backend
-from memotable.cache.mirror import Mirror
+from memotable.cache.entry import Mirror
 from memotable.cache.stats import Stats, format_site, total
 from memotable.cache.store import Store, open_stores
+from memotable.cuda.backend import Backend
+from memotable.cuda.context import Runtime
 from memotable.detect.registry import registry
-from memotable.device.block import Block, State
-from memotable.device.context import Runtime
 from memotable.diagnostics.accounts import describe_devices
 from memotable.diagnostics.blame import blame
 from memotable.diagnostics.holders import Findings, Holder, Question, find_holders
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.search.allocations import Claim
-from memotable.traffic import traffic
+from memotable.diagnostics.traffic import traffic
+from memotable.memory.block import Block, State
 
 SCHEMA = 1
 _SEARCHED = 20  # the largest entries, whose holders are looked for

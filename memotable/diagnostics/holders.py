@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from memotable.concurrency.interrupts import always, atomic
 from memotable.diagnostics import collector
 from memotable.diagnostics.search import paths
 from memotable.diagnostics.search.addresses import Integers
@@ -21,12 +22,10 @@ from memotable.diagnostics.search.totals import Total, add_up
 from memotable.diagnostics.search.unreached import held_from_outside, in_naming_order, unreached
 from memotable.diagnostics.search.views import NUMPY, base_of
 from memotable.diagnostics.search.walk import OutOfTimeError, Walk
-from memotable.frameworks import peek
-from memotable.frameworks.memory import CUDA_LIBRARIES
-from memotable.frameworks.memory.base import Segment
 from memotable.host.memory import address
 from memotable.host.tokens import Token
-from memotable.interrupts import always, atomic
+from memotable.libraries import CUDA_LIBRARIES, peek
+from memotable.libraries.memory import Segment
 
 _WALKING = 0.8  # The walk may take this share of the time. Adding up and naming take the rest.
 _MOST_NAMED = 1000

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from memotable.frameworks.memory.base import Cache, Library, Segment
-from memotable.interrupts import ignoring
+from memotable.concurrency.interrupts import ignoring
+from memotable.libraries.memory import Cache, Library, Segment
 
 
 class Inventory:

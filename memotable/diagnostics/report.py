@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from memotable.diagnostics import collector
 
 if TYPE_CHECKING:
-    from memotable.backends.base import Backend
     from memotable.cache.store import Store
+    from memotable.cuda.backend import Backend
 
 _SEARCH_SECONDS = 5.0
 _FORMS = {".txt": "__str__", ".json": "to_json", ".html": "to_html", ".htm": "to_html"}

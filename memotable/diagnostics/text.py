@@ -6,9 +6,9 @@ from typing import Any
 
 from memotable.diagnostics import summary
 from memotable.diagnostics.summary import Record, count, printable
+from memotable.diagnostics.traffic import Row
 from memotable.diagnostics.transfers import format_transfers
 from memotable.sizes import format_size
-from memotable.traffic import Row
 
 _WIDTH = 100
 _ROWS = 20

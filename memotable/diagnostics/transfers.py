@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from memotable.diagnostics.summary import count, printable, share, short_site
+from memotable.diagnostics.traffic import Row
 from memotable.sizes import format_size
-from memotable.traffic import Row
 
 _WIDTH = 100
 _MOST_ROWS = 20

@@ -8,21 +8,21 @@ from types import ModuleType
 from memotable._native import loader
 from memotable._native.cores import core_limit
 from memotable.api import MemoTable, store_of, table_from_environment
-from memotable.frameworks.modules import LIBRARIES, is_installed
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.concurrency.locks import new_lock, short_lock
+from memotable.diagnostics.traffic import WHOLE_PROCESS, traffic
 from memotable.hook.adapter import Adapter, UnrecognizedError
 from memotable.hook.copier import Copier
 from memotable.hook.imports import ImportWatcher
-from memotable.interrupts import reraise_interrupt
-from memotable.locks import new_lock, short_lock
+from memotable.libraries.modules import LIBRARIES, is_installed
 from memotable.settings import choose_libraries, default_backend_name
-from memotable.traffic import WHOLE_PROCESS, traffic
 
 # Each library is patched when this module of it is imported.
 _MODULES = {name: name for name in LIBRARIES} | {"numba": "numba.cuda"}
 
 
 def _adapt(library: str, module: ModuleType, copier: Copier) -> Adapter:
-    ours = importlib.import_module(f"{__name__}.{library}")
+    ours = importlib.import_module(f"memotable.libraries.{library}.hook")
     adapter: Adapter = getattr(ours, f"{library.title()}Adapter")(module, copier)
     return adapter
 

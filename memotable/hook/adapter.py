@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memotable import events
+from memotable import tracing
 from memotable._native import loader
-from memotable.device.context import Context
-from memotable.frameworks.modules import release_of
-from memotable.frameworks.patches import Patches
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.cuda.context import Context
+from memotable.diagnostics.traffic import traffic
 from memotable.hook import rules
 from memotable.hook.copier import Copier
+from memotable.hook.patches import Patches
 from memotable.host import Span
-from memotable.host.inputs import owner_of
-from memotable.interrupts import reraise_interrupt
-from memotable.traffic import traffic
+from memotable.libraries.inputs import owner_of
+from memotable.libraries.modules import release_of
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def examine(question: Callable[[], T], otherwise: T) -> T:
         return question()
     except Exception as error:
         reraise_interrupt(error)
-        events.trace("hook", "a call is left to its library after %s", repr(error))
+        tracing.trace("hook", "a call is left to its library after %s", repr(error))
         return otherwise
 
 
@@ -91,7 +91,7 @@ def guarded(work: Callable[[Callable[[], T]], T], stock: Callable[[], T]) -> T:
         if (is_called and not results) or isinstance(error, Warning):
             raise
         reraise_interrupt(error)
-        events.trace("hook", "a call is left to its library after %s", repr(error))
+        tracing.trace("hook", "a call is left to its library after %s", repr(error))
     return results[0] if results else stock()
 
 

@@ -5,11 +5,11 @@ from typing import Protocol
 
 from memotable.api import MemoTable, store_of
 from memotable.cache.store import Store
-from memotable.device.context import Context
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.cuda.context import Context
+from memotable.diagnostics.traffic import traffic
 from memotable.errors import MemoTableError
 from memotable.hook.rules import Rules
-from memotable.interrupts import reraise_interrupt
-from memotable.traffic import traffic
 
 
 class Library(Protocol):

@@ -8,23 +8,23 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
 
-from memotable import events
+from memotable import tracing
 from memotable.cache.calls import fill
 from memotable.cache.counting import count_download, count_uncached
 from memotable.cache.store import Store
-from memotable.device.context import Context, Runtime
-from memotable.driver.base import Stream
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.copy.synchronous import send_whole
+from memotable.cuda.context import Context, Runtime
+from memotable.cuda.driver import Stream
+from memotable.diagnostics.traffic import Direction, Reason, traffic
 from memotable.hook import rules
 from memotable.hook.copier import Copier, Library
 from memotable.host import Array
 from memotable.host.image import Image
-from memotable.host.inputs import owner_of
 from memotable.host.layout import Layout
 from memotable.host.memory import address, extent
 from memotable.host.ranges import clip
-from memotable.interrupts import reraise_interrupt
-from memotable.traffic import Direction, Reason, traffic
-from memotable.transfer.copies import send_whole
+from memotable.libraries.inputs import owner_of
 
 T = TypeVar("T")
 
@@ -159,6 +159,6 @@ def _either(
         why_not = error.reason
     except Exception as error:
         reraise_interrupt(error)
-        events.trace("hook", "a copy is left to %s after %s", library.name, repr(error))
+        tracing.trace("hook", "a copy is left to %s after %s", library.name, repr(error))
         why_not = Reason.UNMATCHED
     return leave(library, direction, nbytes, stock, why_not)

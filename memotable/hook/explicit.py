@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from memotable.api import MemoTable, default_table, store_of
 from memotable.cache.calls import fill
 from memotable.cache.store import Store
-from memotable.device.context import Context
+from memotable.concurrency.interrupts import always
+from memotable.cuda.context import Context
 from memotable.errors import MemoTableError
 from memotable.hook.copies import DeclinedError, in_context
 from memotable.host import Array, Span
-from memotable.host.inputs import as_host_array, find_owner
 from memotable.host.layout import Layout
-from memotable.interrupts import always
+from memotable.libraries.inputs import as_host_array, find_owner
 
 OWN_STREAM = object()  # This stands for memotable's own, and the copy is then waited for.
 

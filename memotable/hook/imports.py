@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from memotable.interrupts import Guard
+from memotable.concurrency.interrupts import Guard
 
 Callback = Callable[[ModuleType], None]
 

@@ -7,16 +7,16 @@ driver meanwhile, `ask` may serve it. `note` then records the call's copies for 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from memotable import events
+from memotable import tracing
 from memotable._native import loader
 from memotable.cache.calls import fill_bytes
 from memotable.cache.counting import count_download, count_uncached
-from memotable.device.context import Context
-from memotable.driver.base import LEGACY, PER_THREAD, Stream
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.cuda.context import Context
+from memotable.cuda.driver import LEGACY, PER_THREAD, Stream
+from memotable.diagnostics.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
 from memotable.hook.copier import Copier, Library
 from memotable.host import Span
-from memotable.interrupts import reraise_interrupt
-from memotable.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
 
 T = TypeVar("T")
 FindOwner = Callable[[Any], tuple[object, Span] | None]
@@ -73,7 +73,7 @@ class Listener:
             return True, nbytes - filled.sent, reason, context
         except Exception as error:
             reraise_interrupt(error)
-            events.trace("hook", "an upload is not cached after %s", repr(error))
+            tracing.trace("hook", "an upload is not cached after %s", repr(error))
             return _UNAVAILABLE
 
     def note(self, copied: tuple[int, int, int, float], answer: Answer | None) -> None:
@@ -93,4 +93,4 @@ class Listener:
                 store.enforce_caps()  # The library's own pool may just have grown.
         except Exception as error:
             reraise_interrupt(error)
-            events.trace("hook", "a copy is not counted after %s", repr(error))
+            tracing.trace("hook", "a copy is not counted after %s", repr(error))

@@ -24,11 +24,11 @@ from memotable.cache.calls import Filled
 from memotable.cache.stats import NEW_OR_REWRITTEN, Site, call_site
 from memotable.cache.store import Store
 from memotable.detect.registry import registry
+from memotable.diagnostics.traffic import Reason
 from memotable.host import Span
 from memotable.host.mappings import backing
 from memotable.host.memory import bytes_at, overlap
 from memotable.sizes import MiB
-from memotable.traffic import Reason
 
 SMALLEST, LARGEST_REFILL = MiB, 16 * MiB
 LOOPED_OVER = 64 * MiB  # A second view of an owner this large is taken for a loop over it.

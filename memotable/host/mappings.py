@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from memotable.concurrency.interrupts import atomic, reraise_interrupt
 from memotable.host import Span
-from memotable.interrupts import atomic, reraise_interrupt
 
 if sys.platform == "linux":
     import fcntl

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from memotable.concurrency.interrupts import ignoring
 from memotable.host import Array, Span
-from memotable.interrupts import ignoring
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = PAGE * (PAGE // 8)  # What one page table maps: 2 MiB with pages of 4 KiB.

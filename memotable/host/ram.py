@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from memotable.interrupts import ignoring
+from memotable.concurrency.interrupts import ignoring
 
 # For each version of cgroups: the limit's file, the usage's file, and the statistics' prefix.
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"

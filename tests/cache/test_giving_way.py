@@ -11,7 +11,7 @@ from support import GiB, KiB, MiB, eventually, pointer, random, run_python
 import memotable
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.driver.base import PER_THREAD
+from memotable.cuda.driver import PER_THREAD
 from memotable.resources import DriverResource
 
 MEMORY, SIZE = 32 * MiB, 256 * KiB

@@ -11,7 +11,7 @@ from support import KiB, MiB, host, pointer, random
 
 import memotable
 from memotable import BackendError, MemoTable, MemoTableError
-from memotable.driver.fingerprint import CELL_BYTES
+from memotable.cuda.fingerprint import CELL_BYTES
 from memotable.host.memory import bytes_at
 
 

@@ -14,12 +14,12 @@ from memotable import MemoTable
 from memotable.api import store_of
 from memotable.cache import calls
 from memotable.cache.calls import HIT
+from memotable.copy.synchronous import new_like
 from memotable.detect.registry import registry
-from memotable.device.allocation import Allocation, LostError
-from memotable.host.inputs import owner_of
 from memotable.host.layout import Layout
 from memotable.host.memory import address
-from memotable.transfer.copies import new_like
+from memotable.libraries.inputs import owner_of
+from memotable.memory.allocation import Allocation, LostError
 
 
 def prepared(table, a, how):
@@ -57,10 +57,10 @@ def python_calls(call):
 
     def note(frame, event, _):
         module = frame.f_globals.get("__name__", "")
-        is_below = module.startswith(("memotable.driver", "memotable.frameworks"))
+        is_below = module.startswith(("memotable.cuda.", "memotable.libraries.cupy.framework"))
         if event == "call" and module.startswith("memotable.") and not is_below:
             caller = frame.f_back.f_globals["__name__"]
-            if not caller.startswith(("memotable.driver.emulated", "memotable.frameworks")):
+            if not caller.startswith(("memotable.cuda.emulator", "memotable.frameworks")):
                 seen.append(frame.f_code.co_qualname)
 
     with no_gc():

@@ -12,12 +12,12 @@ from support import KiB
 
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.cache import mirror, owners, store
+from memotable.cache import entry, owners, store
 from memotable.host import ranges
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SIGUSR1")
 
-BOOKKEEPING = {module.__file__ for module in (store, owners, mirror, ranges)}
+BOOKKEEPING = {module.__file__ for module in (store, owners, entry, ranges)}
 CALLS = {
     "nothing": lambda table, x: None,
     "ask": lambda table, x: table.shared(x),

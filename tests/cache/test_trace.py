@@ -7,8 +7,8 @@ import pytest
 from support import KiB, random, run_python
 
 import memotable
-from memotable import events
-from memotable.device.release import reaper
+from memotable import tracing
+from memotable.concurrency.reaper import reaper
 
 _numbers = itertools.count()
 
@@ -88,7 +88,7 @@ def test_a_hit_builds_no_line_when_the_trace_is_off(table, caplog, monkeypatch):
     table.shared(x)
     reaper.drain()
     calls = []
-    monkeypatch.setattr(events, "trace", lambda *line: calls.append(line))
+    monkeypatch.setattr(tracing, "trace", lambda *line: calls.append(line))
     table.shared(x)
     assert (calls, table.stats().hits) == ([], 1)
 

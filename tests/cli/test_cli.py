@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, MiB, start_python
 
 import memotable
-from memotable.cli import main
+from memotable.run.commands import main
 
 INTROSPECT = """
     import __main__, sys
@@ -344,8 +344,8 @@ def test_the_device_is_not_touched_unless_the_program_does(python, write):
 
 def test_no_backend_starts_until_the_program_needs_one(python, write):
     code = """
-        import memotable.backends
-        print(memotable.backends.started_default(), memotable.default_table().limit)
+        import memotable.cuda.selection
+        print(memotable.cuda.selection.started_default(), memotable.default_table().limit)
         memotable.default_table().close()
         print(memotable.default_table().limit)
     """
@@ -357,11 +357,11 @@ def test_no_backend_starts_until_the_program_needs_one(python, write):
 def test_a_machine_with_a_gpu_is_not_asked_about_it_for_a_program_without_copies(python, write):
     pytest.importorskip("cuda.bindings")
     code = """
-        import os, sys, memotable.cli
-        sys.modules["memotable.cli.run"]._DEVICE_FILES = [os.devnull]
-        memotable.cli.main(["run", "s.py"])
+        import os, sys, memotable.run.commands
+        sys.modules["memotable.run.commands.run"]._DEVICE_FILES = [os.devnull]
+        memotable.run.commands.main(["run", "s.py"])
     """
-    write("s.py", "import sys; print({'memotable.driver.cuda', 'cupy'} & set(sys.modules))")
+    write("s.py", "import sys; print({'memotable.cuda.libcuda', 'cupy'} & set(sys.modules))")
     result = python("-c", textwrap.dedent(code), MEMOTABLE_BACKEND="")
     assert (result.returncode, result.stdout) == (0, "set()\n")
     assert result.stderr.startswith("memotable: 0 hits, 0 misses: no large transfer was seen in ")
@@ -455,7 +455,7 @@ def test_a_command_whose_reader_has_gone_ends_quietly(python, command, unbuffere
         reader, writer = os.pipe()
         os.close(reader)
         os.dup2(writer, 1)
-        from memotable.cli import main
+        from memotable.run.commands import main
         sys.exit(main())
     """
     # With the libraries hidden, the demo could not start on a GPU.

@@ -7,13 +7,13 @@ import pytest
 from support import run_python
 
 from memotable import hook
-from memotable.cli import main, measure
-from memotable.cli.doctor import _hooks
+from memotable.run.commands import main, measure
+from memotable.run.commands.doctor import _hooks
 
 WITHOUT_CUPY = """
     import sys
     sys.modules.update(dict.fromkeys(["cupy", "torch", "jax", "numba"]))
-    from memotable.cli import main
+    from memotable.run.commands import main
     sys.exit(main(sys.argv[1:]))
 """
 

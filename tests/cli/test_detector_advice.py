@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from memotable.cli import main
 from memotable.detect import advice
+from memotable.run.commands import main
 
 
 @pytest.mark.parametrize(

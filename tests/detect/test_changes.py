@@ -11,9 +11,9 @@ from support import KiB, MiB, host, pointer, random
 
 import memotable
 from memotable._native import loader
+from memotable.copy.staging import plain
 from memotable.detect import monitor
 from memotable.settings import MODES
-from memotable.staging import plain
 
 sizes = pytest.mark.parametrize("nbytes", SIZES.values(), ids=SIZES)
 PIECE = 2 * MiB

@@ -8,8 +8,8 @@ from support import MiB, eventually, random
 import memotable
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.driver.base import PER_THREAD
-from memotable.frameworks.emulated import EmulatedStream
+from memotable.cuda.driver import PER_THREAD
+from memotable.cuda.emulator.framework import EmulatedStream
 from memotable.resources import DriverResource, PoolResource
 
 

@@ -20,7 +20,7 @@ import memotable
 from memotable._native import loader
 from memotable.api import store_of
 from memotable.cache import giving_way
-from memotable.device.release import reaper
+from memotable.concurrency.reaper import reaper
 
 OUT_OF_MEMORY = 2
 giving_way._PERIOD_S = 1000  # Only the interposer frees anything here.

@@ -9,9 +9,9 @@ from lifetimes import Cycle, Recorder, allocated, no_daemon, no_gc, same
 from support import KiB, MiB, eventually, random
 
 from memotable import MemoTable
-from memotable.device.release import reaper
+from memotable.concurrency.reaper import reaper
+from memotable.memory.resources.sources import _Settling
 from memotable.resources import PoolResource
-from memotable.resources._sources import _Settling
 
 
 @pytest.fixture

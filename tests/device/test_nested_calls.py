@@ -11,8 +11,8 @@ from support import KiB, MiB, random
 
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.device.release import reaper
-from memotable.resources._using import Scope
+from memotable.concurrency.reaper import reaper
+from memotable.memory.resources.using import Scope
 from memotable.sizes import parse_size
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SIGUSR1")

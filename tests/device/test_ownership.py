@@ -15,12 +15,12 @@ from support import KiB, MiB, eventually, random
 from transfer_support import is_pinned
 
 import memotable
-from memotable.device import stages
-from memotable.device.block import State
-from memotable.device.release import reaper
+from memotable.concurrency.interrupts import Guard, ignoring
+from memotable.concurrency.locks import Rank, may_wait_for, new_lock, short_lock
+from memotable.concurrency.reaper import reaper
 from memotable.host.tokens import token_of
-from memotable.interrupts import Guard, ignoring
-from memotable.locks import Rank, may_wait_for, new_lock, short_lock
+from memotable.memory import stages
+from memotable.memory.block import State
 from memotable.resources import PoolResource
 
 

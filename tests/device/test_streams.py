@@ -10,7 +10,7 @@ from support import KiB, MiB, eventually, pointer, random
 import memotable
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.driver.base import PER_THREAD
+from memotable.cuda.driver import PER_THREAD
 from memotable.resources import PoolResource
 
 

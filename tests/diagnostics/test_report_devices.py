@@ -6,7 +6,7 @@ import pytest
 from support import KiB, MiB, host, random, run_python
 
 import memotable
-from memotable.frameworks.memory.base import Pool
+from memotable.libraries.memory import Pool
 from memotable.resources import CachingResource, DriverResource
 from memotable.testing import EmulatedBackend
 

@@ -4,7 +4,7 @@ import pytest
 from support import MiB, random
 
 import memotable
-from memotable.traffic import Reason, traffic
+from memotable.diagnostics.traffic import Reason, traffic
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import copy
 import pytest
 from support import MiB
 
+from memotable.diagnostics.traffic import Reason, Row, Traffic
 from memotable.diagnostics.transfers import combine, format_transfers, since
-from memotable.traffic import Reason, Row, Traffic
 
 
 def row(line="/app/train.py:7", reason=None, **changes):

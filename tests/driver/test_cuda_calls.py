@@ -16,7 +16,7 @@ from support import KiB, MiB, random
 
 from memotable import BackendError, MemoTable
 
-cuda = pytest.importorskip("memotable.driver.cuda")
+cuda = pytest.importorskip("memotable.cuda.libcuda")
 
 
 @pytest.fixture

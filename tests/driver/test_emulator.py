@@ -6,9 +6,9 @@ from lifetimes import in_threads
 from support import KiB, MiB
 
 from memotable import BackendError
-from memotable.driver.base import PER_THREAD, Stream
-from memotable.driver.emulated.memory import POISON
-from memotable.driver.emulated.streams import DeadlockError
+from memotable.cuda.driver import PER_THREAD, Stream
+from memotable.cuda.emulator.memory import POISON
+from memotable.cuda.emulator.streams import DeadlockError
 from memotable.host.memory import aligned_bytes, extent
 from memotable.testing import EmulatedBackend
 

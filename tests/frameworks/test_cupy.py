@@ -10,8 +10,8 @@ from support import KiB, MiB, host, random
 import memotable
 
 cupy = pytest.importorskip("cupy")
-driver = pytest.importorskip("memotable.driver.cuda")
-arrays = pytest.importorskip("memotable.frameworks.cupy")
+driver = pytest.importorskip("memotable.cuda.libcuda")
+arrays = pytest.importorskip("memotable.libraries.cupy.framework")
 
 
 @pytest.fixture

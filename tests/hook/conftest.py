@@ -9,8 +9,8 @@ import contextlib
 import pytest
 
 import memotable
+from memotable.diagnostics.traffic import traffic
 from memotable.hook import Hook, start_interposer, stop_interposer
-from memotable.traffic import traffic
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import pytest
 from support import KiB, MiB, random
 
 import memotable
-from memotable.device import stages
-from memotable.frameworks.base import Cap
+from memotable.cuda.framework import Cap
+from memotable.diagnostics.traffic import traffic
 from memotable.hook import Hook
+from memotable.memory import stages
 from memotable.resources import DriverResource, TrackingResource
 from memotable.testing import EmulatedBackend
-from memotable.traffic import traffic
 
 cupy = pytest.importorskip("cupy")
 imported_earlier = cupy.asarray

@@ -10,10 +10,10 @@ from support import ROOT, MiB, random, run_python
 
 import memotable
 from memotable import hook
+from memotable.diagnostics.traffic import traffic
 from memotable.hook.adapter import TESTED_VERSIONS, guarded
 from memotable.hook.imports import ImportWatcher
 from memotable.settings import parse_libraries
-from memotable.traffic import traffic
 
 native = pytest.mark.native
 
@@ -132,7 +132,7 @@ def test_only_tested_versions_are_hooked(as_on_a_gpu, monkeypatch, package, vers
     module, library = pytest.importorskip(package.replace("-", "_")), package.partition("-")[0]
     importlib.import_module(hook._MODULES[library])
     if package == "torch":
-        monkeypatch.setattr("memotable.hook.torch.require_cuda", id)
+        monkeypatch.setattr("memotable.libraries.torch.hook.require_cuda", id)
     assert hook.why_left_alone(library) is None
     monkeypatch.setattr(module, "__version__", version)
     with memotable.install():
@@ -170,7 +170,7 @@ def test_the_librarys_own_error_comes_out_of_one_call():
 def test_a_patch_that_fails_half_way_is_undone(as_on_a_gpu, monkeypatch):
     cupy = pytest.importorskip("cupy")
     stock = cupy._core.array, cupy.cuda.get_allocator()
-    monkeypatch.setattr("memotable.hook.cupy.CupyAdapter.emptying", None)
+    monkeypatch.setattr("memotable.libraries.cupy.hook.CupyAdapter.emptying", None)
     with memotable.install(libraries=["cupy"]):
         assert (cupy._core.array, cupy.cuda.memory.get_allocator()) == stock
         assert "hooking it failed: TypeError" in traffic.left_alone["cupy"]

@@ -13,9 +13,10 @@ from signals import count_points
 from support import MiB, random, why_no_cuda
 
 import memotable
-from memotable.hook import jax as adapter
-from memotable.hook import jax_arrays, rules
-from memotable.traffic import Reason, traffic
+from memotable.diagnostics.traffic import Reason, traffic
+from memotable.hook import rules
+from memotable.libraries.jax import arrays
+from memotable.libraries.jax import hook as adapter
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -28,7 +29,7 @@ DEVICE = jax.devices()[0]
 @pytest.fixture
 def hooked(hooking, monkeypatch):
     if not GPU:
-        monkeypatch.setattr(jax_arrays, "is_cuda", lambda device: True)
+        monkeypatch.setattr(arrays, "is_cuda", lambda device: True)
     monkeypatch.setattr(adapter, "SMALLEST", MiB)
     monkeypatch.setattr(adapter, "SMALLEST_UNCACHED", MiB)
     monkeypatch.setattr(rules, "engine_helps", lambda: True)
@@ -137,14 +138,14 @@ def test_small_operands_of_every_kind_work(hooked, monkeypatch):
 @pytest.mark.parametrize(
     "flaw",
     [
-        "memotable.hook.jax.ordinal_of",
-        "memotable.hook.jax._nbytes",
-        "memotable.hook.jax.JaxAdapter._only_narrows",
-        "memotable.hook.jax.JaxAdapter._can_fetch",
-        "memotable.hook.jax_arrays.CompileBudget.note_upload",
+        "memotable.libraries.jax.hook.ordinal_of",
+        "memotable.libraries.jax.hook._nbytes",
+        "memotable.libraries.jax.hook.JaxAdapter._only_narrows",
+        "memotable.libraries.jax.hook.JaxAdapter._can_fetch",
+        "memotable.libraries.jax.arrays.CompileBudget.note_upload",
         "memotable.hook.copies.owner_of",
-        "memotable.traffic.Traffic.line",
-        "memotable.traffic.Line.add",
+        "memotable.diagnostics.traffic.Traffic.line",
+        "memotable.diagnostics.traffic.Line.add",
     ],
 )
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
@@ -291,13 +292,13 @@ def test_a_busy_device_keeps_jaxs_own_copy(hooked, monkeypatch):
 
 
 def test_ever_new_shapes_are_soon_left_to_jax(hooked, monkeypatch):
-    shapes, zeros, x = [], jax_arrays.zeros, random(4 * MiB, "f4")
+    shapes, zeros, x = [], arrays.zeros, random(4 * MiB, "f4")
 
     def compiling(shape, *rest):
         shapes.append(shape)
         return zeros(shape, *rest)
 
-    monkeypatch.setattr(jax_arrays, "zeros", compiling)
+    monkeypatch.setattr(arrays, "zeros", compiling)
     with hooked():
         for n in range(x.size - 40, x.size):
             np.testing.assert_array_equal(jax.device_put(x[:n]), x[:n])
@@ -316,8 +317,8 @@ def test_waiting_for_an_array_ends_when_it_is_ready_or_time_is_up():
         def __init__(self, answers):
             self.is_ready = iter(answers).__next__
 
-    assert jax_arrays.is_ready_within(Array([False, False, True]), 60)
-    assert not jax_arrays.is_ready_within(Array([False]), -1)
+    assert arrays.is_ready_within(Array([False, False, True]), 60)
+    assert not arrays.is_ready_within(Array([False]), -1)
 
 
 @pytest.mark.parametrize("dtype", ["?", "f4", "bfloat16"])

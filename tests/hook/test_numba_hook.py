@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import MiB, random
 
-from memotable.traffic import traffic
+from memotable.diagnostics.traffic import traffic
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")

@@ -21,7 +21,7 @@ import numpy as np
 import memotable
 from fake_driver import cu, fake
 from memotable.hook import rules
-from memotable.traffic import traffic
+from memotable.diagnostics.traffic import traffic
 
 warnings.simplefilter("ignore")
 vars(np).setdefault("row_stack", np.vstack)
@@ -241,7 +241,7 @@ def test_beside_another_interposer_the_summary_says_why_nothing_is_hooked(tmp_pa
 
 
 def test_doctor_says_whether_the_driver_can_be_hooked(quota):
-    code = "from memotable.cli import doctor; print(*doctor._hooks(None), sep='\\n')"
+    code = "from memotable.run.commands import doctor; print(*doctor._hooks(None), sep='\\n')"
     assert "('CUDA driver', 'hooked" in run_on_fake_driver(code).stdout
     lines = run_on_fake_driver(code, LD_PRELOAD=quota).stdout
     assert f"left alone: {quota} hooks" in lines

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import MiB, random
 
+from memotable.diagnostics.traffic import Reason, traffic
 from memotable.hook import rules
-from memotable.traffic import Reason, traffic
 
 cupy = pytest.importorskip("cupy")
 

@@ -16,8 +16,8 @@ from lifetimes import in_threads
 from support import ROOT, GiB, MiB, python_path, random, run_python, why_no_cuda
 
 import memotable
-from memotable.hook.torch import TorchAdapter
-from memotable.traffic import Reason, traffic
+from memotable.diagnostics.traffic import Reason, traffic
+from memotable.libraries.torch.hook import TorchAdapter
 
 torch = pytest.importorskip("torch")
 GPU = not why_no_cuda() and torch.cuda.is_available()
@@ -37,7 +37,7 @@ EXAMPLES = settings(
 @pytest.fixture
 def hooked(hooking, monkeypatch):
     if not GPU:
-        monkeypatch.setattr("memotable.hook.torch.require_cuda", id)
+        monkeypatch.setattr("memotable.libraries.torch.hook.require_cuda", id)
     return lambda: hooking("torch")
 
 
@@ -530,7 +530,7 @@ def test_an_allocator_without_a_memory_fraction_sets_no_cap(table, monkeypatch):
     def refuse(device):
         raise RuntimeError("CUDAPluggableAllocator does not yet support getMemoryFraction")
 
-    monkeypatch.setattr("memotable.hook.torch.require_cuda", id)
+    monkeypatch.setattr("memotable.libraries.torch.hook.require_cuda", id)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for name, function in ("_cuda_getDevice", int), ("_cuda_getMemoryFraction", refuse):
         monkeypatch.setattr(torch._C, name, function, raising=False)

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from support import eventually, random
 
 from memotable import UnsupportedArrayError
-from memotable.host.inputs import last_array
+from memotable.libraries.inputs import last_array
 
 sizes = pytest.mark.parametrize("nbytes", SIZES.values(), ids=SIZES)
 

@@ -15,8 +15,8 @@ from support import MiB, eventually, random, run_python
 import memotable
 from memotable._native import loader
 from memotable.host import tokens
-from memotable.host.inputs import keep_memory
 from memotable.host.memory import address, bytes_at
+from memotable.libraries.inputs import keep_memory
 
 needs_extension = pytest.mark.skipif(loader.extension() is None, reason="needs the extension")
 

@@ -340,7 +340,7 @@ def test_the_interpreter_exits_while_daemon_threads_copy():
 
 
 def cuda_driver():
-    from memotable.driver.cuda import CudaDriver
+    from memotable.cuda.libcuda import CudaDriver
 
     return CudaDriver()
 

@@ -10,7 +10,7 @@ from transfer_support import matrix
 
 import memotable
 from memotable import map_chunks
-from memotable.pipeline import slots
+from memotable.copy.chunks import slots
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -11,8 +11,8 @@ from transfer_support import break_call, matrix, reclaim
 
 import memotable
 from memotable import map_chunks
-from memotable.device.release import reaper
-from memotable.pipeline.block_pool import BlockPool
+from memotable.concurrency.reaper import reaper
+from memotable.copy.chunks.block_pool import BlockPool
 from memotable.resources import DriverResource, TrackingResource
 
 

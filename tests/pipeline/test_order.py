@@ -7,8 +7,8 @@ from lifetimes import allocated, read_later
 from support import KiB, eventually
 
 from memotable import map_chunks
-from memotable.device.release import reaper
-from memotable.pipeline.block_pool import BlockPool
+from memotable.concurrency.reaper import reaper
+from memotable.copy.chunks.block_pool import BlockPool
 from memotable.resources import PoolResource
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import KiB, MiB, random
 
 import memotable
-from memotable.device.release import reaper
+from memotable.concurrency.reaper import reaper
 from memotable.resources import CachingResource, DriverResource, PoolResource, TrackingResource
 from memotable.testing import EmulatedBackend
 

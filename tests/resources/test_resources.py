@@ -10,7 +10,8 @@ from lifetimes import no_daemon
 from support import KiB, MiB, eventually, host, pointer, random
 
 import memotable
-from memotable.device.release import reaper
+from memotable.concurrency.reaper import reaper
+from memotable.memory.resources.using import Scope
 from memotable.resources import (
     CachingResource,
     CupyResource,
@@ -19,7 +20,6 @@ from memotable.resources import (
     Resource,
     TrackingResource,
 )
-from memotable.resources._using import Scope
 
 
 class Memory:
@@ -198,7 +198,7 @@ def test_using_resource_serves_the_temporaries_of_a_sort(backend, resource):
 
 @pytest.mark.parametrize("ending", ["nothing", "trim", "death"])
 def test_a_wait_follows_a_pools_last_free_so_that_it_can_shrink(emulator, monkeypatch, ending):
-    monkeypatch.setattr("memotable.resources._sources._QUIET", 0.05)
+    monkeypatch.setattr("memotable.memory.resources.sources._QUIET", 0.05)
     resource, own, waits = PoolResource(emulator), emulator.runtime.current().stream.handle, []
     ptr = resource.allocate(MiB, own)
     with no_daemon():

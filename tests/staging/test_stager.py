@@ -14,9 +14,9 @@ from transfer_support import break_call
 import memotable
 from memotable import download, upload
 from memotable._native import loader, tuning
+from memotable.copy.staging import plain, rings
 from memotable.host.image import Image
 from memotable.host.memory import extent
-from memotable.staging import plain, rings
 
 native = pytest.mark.native
 
@@ -205,7 +205,7 @@ def test_interrupts_at_any_moment_lose_no_ring():
         import random, signal
         import numpy as np
         import memotable
-        from memotable.staging.rings import LARGE, SMALL
+        from memotable.copy.staging.rings import LARGE, SMALL
 
         def interrupt(*_):
             if armed:
@@ -253,10 +253,10 @@ def test_without_the_engine_copies_work_and_doctor_says_so():
     code = """
         import sys
         sys.modules["memotable._native.engine"] = None
-        import numpy as np, memotable.cli
+        import numpy as np, memotable.run.commands
         x = np.arange(3_000_000)[::-1]
         assert np.array_equal(memotable.download(memotable.shared(x)), x)
-        memotable.cli.main(["doctor"])
+        memotable.run.commands.main(["doctor"])
     """
     for setting, cause in ("0", "MEMOTABLE_NATIVE=0"), ("", "it was not built"):
         done = run_python(code, MEMOTABLE_NATIVE=setting)

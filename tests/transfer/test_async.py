@@ -13,8 +13,8 @@ from transfer_support import break_call, is_pinned, pinned_copy
 
 import memotable
 from memotable import download_async, upload, upload_async
-from memotable.device.release import reaper
-from memotable.staging import pending
+from memotable.concurrency.reaper import reaper
+from memotable.copy.staging import pending
 from memotable.testing import EmulatedBackend
 
 SOURCES = {

@@ -15,7 +15,7 @@ WORK = """
 COPY = """
     def copy(seconds=0.25):
         import memotable.hook
-        from memotable.traffic import Reason, traffic
+        from memotable.diagnostics.traffic import Reason, traffic
         def hooked():
             return traffic.line("torch", "upload")
         hooked().add(4 * MiB, seconds, 0, Reason.CHANGED)
@@ -95,7 +95,7 @@ def test_threads_of_several_workers_take_records_at_once_and_none_is_lost(run):
     main = """
         from concurrent.futures import ThreadPoolExecutor
         import memotable.hook
-        from memotable.traffic import traffic
+        from memotable.diagnostics.traffic import traffic
         def copy(n):
             exec(compile("traffic.line('jax', 'download').add(1024, 0, 0, None)", f"{n}", "exec"))
         def work(_):
@@ -150,7 +150,7 @@ def test_the_profile_has_one_row_for_a_line_of_several_workers(run, method):
     check = """
         def checked():
             import memotable.hook
-            from memotable.traffic import traffic
+            from memotable.diagnostics.traffic import traffic
             print(traffic.profiling)
             copy(0.005)
     """

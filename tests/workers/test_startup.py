@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-from memotable.frameworks.modules import LIBRARIES
-from memotable.workers.startup import _memotable_startup
+from memotable.libraries.modules import LIBRARIES
+from memotable.run.startup import _memotable_startup
 
 
 def child(code, python=sys.executable):

@@ -7,7 +7,7 @@ import numpy as np
 
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.walk import Walk
-from memotable.frameworks.memory.base import HOST, Segment
+from memotable.libraries.memory import HOST, Segment
 
 
 class Claim(NamedTuple):

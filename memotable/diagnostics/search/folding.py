@@ -20,7 +20,7 @@ import numpy as np
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.paths import WRAPPERS
 from memotable.diagnostics.search.walk import ROOT, Walk
-from memotable.frameworks import peek
+from memotable.libraries import peek
 
 _SHORT = 8
 _CONTAINERS: tuple[Any, ...] = list, dict, tuple, deque, set, frozenset

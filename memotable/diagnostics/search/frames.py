@@ -13,7 +13,7 @@ from inspect import CO_OPTIMIZED
 from types import CellType, FrameType
 from typing import Any
 
-from memotable.frameworks.peek import clip, is_a
+from memotable.libraries.peek import clip, is_a
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 

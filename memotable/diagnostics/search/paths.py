@@ -26,7 +26,7 @@ from memotable.diagnostics.search.roots import Root
 from memotable.diagnostics.search.steps import Steps
 from memotable.diagnostics.search.views import base_of
 from memotable.diagnostics.search.walk import Walk
-from memotable.frameworks import peek
+from memotable.libraries import peek
 
 _LONGEST_PATH = 200
 _ENDS = 12  # Of a longer chain, only this many objects at each end are named.

@@ -7,7 +7,7 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from memotable.diagnostics.search import frames
-from memotable.frameworks import peek
+from memotable.libraries import peek
 
 _HISTORY_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
 

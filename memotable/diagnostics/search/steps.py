@@ -10,7 +10,7 @@ import numpy as np
 
 from memotable.diagnostics.search.addresses import Integers, addresses_of
 from memotable.diagnostics.search.views import NUMPY, base_of, dtype_of
-from memotable.frameworks import peek
+from memotable.libraries import peek
 
 _LONGEST_KEY = 40
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque)

@@ -9,7 +9,7 @@ import numpy as np
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.allocations import Allocations
 from memotable.diagnostics.search.folding import Places
-from memotable.frameworks.memory.base import Segment
+from memotable.libraries.memory import Segment
 from memotable.sizes import MiB
 
 # Pools round their requests to the driver up by less than this, and nobody is to blame for that.

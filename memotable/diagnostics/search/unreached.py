@@ -15,7 +15,7 @@ import numpy as np
 
 from memotable.diagnostics.search.addresses import AddressSet, Objects, addresses, pack
 from memotable.diagnostics.search.walk import CONTAINER, INNER, OURS, Walk
-from memotable.frameworks import peek
+from memotable.libraries import peek
 
 _BATCH = 8192
 _ANONYMOUS = [id(cls) for cls in (dict, list, tuple, set, CellType)]

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from memotable.frameworks.emulated import EmulatedMemory
-from memotable.frameworks.memory.base import HOST, Library, Memory
-from memotable.frameworks.peek import is_a
+from memotable.cuda.emulator.framework import EmulatedMemory
 from memotable.host.memory import address
+from memotable.libraries.memory import HOST, Library, Memory
+from memotable.libraries.peek import is_a
 
 base_of = vars(np.ndarray)["base"].__get__
 dtype_of = vars(np.ndarray)["dtype"].__get__

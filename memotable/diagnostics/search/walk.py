@@ -23,8 +23,8 @@ from memotable.diagnostics.search.addresses import (
     addresses,
     pack,
 )
-from memotable.frameworks import peek
-from memotable.frameworks.memory.base import Library
+from memotable.libraries import peek
+from memotable.libraries.memory import Library
 
 ROOT = -1  # This is the parent of a node that starts a path.
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 from signals import Timeout, count_points, strikers
 
-from memotable import interrupts
+from memotable.concurrency import interrupts
+from memotable.concurrency.locks import is_held_here
 from memotable.diagnostics import collector, holders
-from memotable.frameworks.memory import torch as torch_memory
-from memotable.locks import is_held_here
+from memotable.libraries.torch import memory as torch_memory
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SIGUSR1")
 

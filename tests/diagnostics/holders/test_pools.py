@@ -15,10 +15,10 @@ from holding import Box, totals, words
 from support import KiB, MiB
 
 import memotable
-from memotable.frameworks.memory import cupy as cupy_memory
-from memotable.frameworks.memory import jax as jax_memory
-from memotable.frameworks.memory import numba as numba_memory
-from memotable.frameworks.memory import torch as torch_memory
+from memotable.libraries.cupy import memory as cupy_memory
+from memotable.libraries.jax import memory as jax_memory
+from memotable.libraries.numba import memory as numba_memory
+from memotable.libraries.torch import memory as torch_memory
 
 TERABYTE = 1 << 40
 

@@ -7,8 +7,8 @@ import pytest
 from holding import run_script, strays_of_app, totals, words
 from support import KiB
 
-from memotable.frameworks.memory import jax as jax_memory
-from memotable.frameworks.memory import torch as torch_memory
+from memotable.libraries.jax import memory as jax_memory
+from memotable.libraries.torch import memory as torch_memory
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_an_array_on_several_jax_devices_has_all_its_shards_counted():
     pytest.importorskip("jax")
     output = run_script("""
         import jax, memotable, numpy as np
-        from memotable.frameworks.memory import jax as memory
+        from memotable.libraries import jax as memory
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 4)

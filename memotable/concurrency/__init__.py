@@ -1,0 +1,1 @@
+"""What keeps the package right under signals, threads, finalizers and forks."""

@@ -1,0 +1,331 @@
+"""The one queue for deferred work, and the daemon thread that empties it.
+
+Objects die on any thread, inside any allocation, perhaps under one of our locks. So a death only
+adds to the queue. It does that in C code, because CPython discards an exception that a signal
+handler raises inside a callback. Work stays queued until it is done, and is safe to repeat.
+"""
+
+import atexit
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from memotable.concurrency.fork import after_fork
+from memotable.concurrency.interrupts import is_interrupt, reraise_interrupt, start_thread
+from memotable.concurrency.locks import (
+    Rank,
+    is_held_here,
+    may_wait_for,
+    ranked_lock,
+    take,
+    wait_for,
+)
+from memotable.errors import warn_from_cleanup
+
+# A program that is busy with memotable does this work in its next call. Waiting that long keeps
+# the daemon from fighting it for the GIL.
+_GRACE = 0.02
+_FASTEST_POLL, _SLOWEST_POLL = 0.001, 0.02
+
+Chore: TypeAlias = Callable[[Any], object]  # It is bookkeeping, which needs no context.
+_NO_JOB: tuple[Chore, Any] = id, None
+
+
+class TaskContext(AbstractContextManager[Any], Protocol):
+    """What the reaper needs of a context."""
+
+    primary: bool
+
+    def check_alive(self) -> bool: ...
+
+
+class Task(Protocol):
+    """Work that needs a context, and perhaps has to wait for a stream."""
+
+    @property
+    def context(self) -> TaskContext: ...
+
+    def advance(self) -> bool:
+        """Do what can be done, under the context. True means that the reaper can let go."""
+
+    def abandon(self, error: Exception | None) -> None:
+        """The context is dead (None), or `advance` has raised."""
+
+
+class DeathWatch(weakref.ref[Any]):
+    """A weak reference that queues a chore when its object dies. Dropping it cancels that."""
+
+    __slots__ = ("argument", "bell", "chore")
+
+    argument: Any
+    bell: "weakref.ref[Any]"
+    chore: Chore  # This is set last.
+
+
+W = TypeVar("W", bound=DeathWatch)
+
+
+class Reaper:
+    def __init__(self) -> None:
+        # While this is not empty, the next memotable call has something to do.
+        self.due: deque[tuple[Chore, Any] | DeathWatch] = deque()
+        self.lock = ranked_lock(Rank.REAPER)
+        self._enqueue = self.due.append
+        self._finalizers: dict[int, DeathWatch] = {}
+        self._dropped: list[object] = []
+        self._dropping: list[object] = []  # These are let go just after the lock.
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        # The flags say whether a task has been taken on again since it last began to run.
+        self._waiting: dict[Task, bool] = {}  # The daemon polls these, in primary contexts.
+        self._foreground: dict[Task, bool] = {}  # Users' calls poll these, in users' contexts.
+        self._postponed: dict[Task, float] = {}  # Nobody polls these until their time.
+        self._running: set[Task] = set()  # A finalizer inside a task may drain again.
+        self._depth = 0  # How deeply work is nested under the lock.
+        self._bell: queue.SimpleQueue[object] = queue.SimpleQueue()  # This wakes the daemon.
+        self._hurry: queue.SimpleQueue[None] = queue.SimpleQueue()  # This ends its grace.
+        self._ring = self._bell.put
+        self._started = self._stopping = False
+
+    # Queueing takes no lock and makes no driver call.
+
+    def defer(self, chore: Chore, argument: Any) -> None:
+        self.due += ((chore, argument),)  # Unlike `append`, this leaves no gap before the ring.
+        self._ring(None)
+
+    def submit(self, task: Task, urgent: bool = False) -> None:
+        self.defer(self.adopt, task)
+        if urgent:
+            self._hurry.put(None)
+
+    def on_death(
+        self,
+        obj: object,
+        chore: Chore,
+        argument: Any,
+        kind: type[W] = DeathWatch,  # type: ignore[assignment]
+    ) -> W:
+        """Defer `chore(argument)` when `obj` dies, if the result is still alive then."""
+        watch = kind(obj, self._enqueue)
+        watch.bell = weakref.ref(obj, self._ring)
+        watch.argument, watch.chore = argument, chore
+        return watch
+
+    def finalize(self, obj: object, chore: Chore, argument: Any) -> None:
+        """As `on_death`, but it cannot be cancelled."""
+        watch: DeathWatch = self.on_death(obj, chore, argument)
+        self._finalizers[id(watch)] = watch
+
+    # These are for chores and tasks, which run under the lock.
+
+    def adopt(self, task: Task) -> None:
+        """The chore that takes a task on."""
+        (self._waiting if task.context.primary else self._foreground)[task] = True
+        # `del x; cuCtxDestroy(c)` would race with a daemon that touched c.
+        if task.context.primary or not _daemon.here:
+            self._advance(task)
+
+    def postpone(self, task: Task, until: float) -> None:
+        """Take the task on again at that time. The daemon sleeps meanwhile, and leaves the GIL."""
+        self._postponed[task] = until
+
+    def is_postponed(self, task: Task) -> bool:
+        return task in self._postponed
+
+    def drop_later(self, obj: object) -> None:
+        """If this thread has the lock, keep `obj` until that ends: it may have a finalizer."""
+        if self._depth and is_held_here(self.lock):
+            self._dropped.append(obj)
+
+    def drop_now(self) -> None:
+        """Let go of what `drop_later` has kept on other threads, such as an export of an mmap."""
+        if (self._dropped or self._dropping) and self.may_wait_for_entry():
+            self._dropped.clear()
+            self._dropping.clear()
+
+    # Doing the work
+
+    def catch_up(self) -> None:
+        """For the start of a call: do only new work, and none if someone else is on it."""
+        self._run(False, self._work, self._foreground)
+
+    def drain(self) -> None:
+        """Do all that can be done now."""
+        self.exclusively(lambda: self._work([*self._waiting, *self._foreground]))
+
+    def exclusively(self, work: Callable[..., object], *arguments: Any) -> bool:
+        """Run `work` under the lock. Return False, without it, if waiting could deadlock."""
+        return self._run(True, work, *arguments)
+
+    def if_free(self, work: Callable[..., None], *arguments: Any) -> bool:
+        """Run `work` under the lock, unless another thread has that."""
+        return self._run(False, work, *arguments)
+
+    def may_wait_for_entry(self) -> bool:
+        """False under a later lock, which the entry's holder may be waiting for."""
+        return may_wait_for(Rank.ENTRY)
+
+    def _wait_for_lock(self) -> bool:
+        if not may_wait_for(Rank.REAPER):
+            return False
+        # The daemon holds no lock of a user's, so no finalizer can be waiting for it.
+        return take(self.lock, wait=True) if _daemon.here else wait_for(self.lock)
+
+    def _run(self, wait: bool, work: Callable[..., object], *arguments: Any) -> bool:
+        lock = self.lock
+        if not (take(lock) or (wait and self._wait_for_lock())):
+            return False
+        dropped = None
+        try:
+            self._depth += 1
+            work(*arguments)
+        finally:
+            self._depth -= 1
+            if not self._depth and self._dropped:
+                dropped, self._dropped = self._dropped, []
+                self._dropping = dropped
+            try:
+                lock.release()
+            finally:
+                if dropped:
+                    dropped.clear()
+        if dropped is not None and self.due:  # Those deaths may have left more to do.
+            self._run(wait, self._work, ())
+        return True
+
+    def _work(self, tasks: Iterable[Task]) -> None:
+        try:
+            for task in list(tasks):
+                self._advance(task)
+            self._do_all_due()
+        finally:
+            if self._foreground:
+                self.due += (_NO_JOB,)
+        if not self._started:  # No daemon is there to answer the rings.
+            _hear(self._bell, 0)
+
+    def _do_all_due(self) -> None:
+        while self.due:
+            self._do_next()
+
+    def _do_next(self) -> None:
+        if not self.due:  # A finalizer or a handler has just emptied it.
+            return
+        item = self.due[0]
+        try:
+            del self.due[0]
+            if isinstance(item, tuple):
+                chore, argument = item
+            else:
+                chore, argument = (item.chore, item.argument) if hasattr(item, "chore") else _NO_JOB
+            if chore != self.adopt and argument is not None:
+                self.drop_later(item)
+            chore(argument)
+            self._finalizers.pop(id(item), None)
+        except BaseException as error:
+            if is_interrupt(error):
+                self.due.appendleft(item)
+                raise
+            self._finalizers.pop(id(item), None)
+            warn_from_cleanup(f"clean-up failed: {error!r}")
+
+    def _advance(self, task: Task) -> None:
+        context = task.context
+        home = self._waiting if context.primary else self._foreground
+        if task in self._running or task not in home:
+            return
+        try:
+            home[task] = False
+            self._running.add(task)
+            try:
+                if not context.check_alive():
+                    task.abandon(None)
+                else:
+                    with context:
+                        if not task.advance():
+                            return
+            except Exception as error:  # A user's resource may raise anything.
+                reraise_interrupt(error)
+                _abandon(task, error)
+            if not home[task]:
+                del home[task]
+        finally:
+            self._running.discard(task)
+
+    # The daemon
+
+    def start(self) -> None:
+        """Called when a context is first used, because a finalizer cannot start a thread."""
+        if not self._started:
+            atexit.register(self._stop)
+            self._started = start_thread(self._serve)  # Without it, calls do all the work.
+
+    def _serve(self) -> None:
+        _daemon.here, threading.current_thread().name = True, "memotable-reaper"
+        poll = _FASTEST_POLL
+        while not self._stopping:
+            if _hear(self._bell, poll if self._waiting else self._until_postponed()):
+                _hear(self._hurry, _GRACE)
+                _hear(self._bell, 0)
+                poll = _FASTEST_POLL
+            else:
+                poll = min(poll * 1.25, _SLOWEST_POLL)
+            self.exclusively(self._do_round)
+
+    def _until_postponed(self) -> float | None:
+        times = self._postponed.copy().values()
+        return max(min(times) - time.monotonic(), 0) if times else None
+
+    def _do_round(self) -> None:
+        if not self._stopping:
+            for task, until in list(self._postponed.items()):
+                if until <= time.monotonic():
+                    del self._postponed[task]
+                    self._waiting[task] = True
+            self._work(self._waiting)
+
+    def _stop(self) -> None:
+        """At exit the driver frees everything. The daemon only has to be outside it by then."""
+        self._stopping = True
+        if self.lock.acquire(timeout=5):
+            self.lock.release()
+
+    def reset_after_fork(self) -> None:
+        orphans = [*self._waiting, *self._foreground, *self._postponed]
+        self._start_afresh()
+        for task in orphans:  # Their contexts are dead to the child.
+            self.submit(task)
+
+
+def _abandon(task: Task, error: Exception) -> None:
+    try:
+        task.abandon(error)
+    except Exception as failure:
+        reraise_interrupt(failure)
+        warn_from_cleanup(f"clean-up failed: {failure!r}")
+
+
+def _hear(bell: "queue.SimpleQueue[Any]", timeout: float | None) -> bool:
+    """Wait for a ring, and take all that there are."""
+    try:
+        bell.get(timeout=timeout)
+        for _ in range(bell.qsize()):
+            bell.get_nowait()
+    except queue.Empty:
+        return False
+    return True
+
+
+class _Daemon(threading.local):
+    here = False
+
+
+_daemon = _Daemon()
+reaper = Reaper()
+after_fork(reaper.reset_after_fork)

@@ -1,0 +1,1 @@
+"""Copies between host and device, with no cache."""

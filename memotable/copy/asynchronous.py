@@ -1,0 +1,218 @@
+"""`upload_async` and `download_async`."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from memotable._native import loader
+from memotable.copy.pinning import pinned_array
+from memotable.copy.staging.direct import queue_pinned, quiesce
+from memotable.copy.staging.pending import PendingCopy
+from memotable.copy.staging.pins import PinnedRef
+from memotable.copy.synchronous import (
+    Copy,
+    copy_on_device,
+    finish_upload,
+    plan_download,
+    plan_upload,
+    send_whole,
+    source_context,
+)
+from memotable.copy.transfer import Transfer
+from memotable.cuda.backend import Backend
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
+from memotable.cuda.selection import backend_for
+from memotable.detect.registry import registry
+from memotable.errors import BackendError
+from memotable.host import Array
+from memotable.host.image import CopyPlan, Image
+from memotable.host.memory import address, array_at, extent
+from memotable.libraries.inputs import last_array
+from memotable.memory import stages
+from memotable.memory.resources.sources import default_resource
+from memotable.sizes import MiB
+
+# Unpinning stalls kernel launches, so smaller uploads to a busy stream go through a temporary.
+_WORTH_PINNING = 1 * MiB
+# Pinning and unpinning take about this long, so a wait for the stream that is no longer may pay.
+_PINNING_SECONDS_PER_BYTE, _LONGEST_WAIT = 4e-11, 1e-3
+
+
+def _falls_idle(context: Context, stream: Stream, nbytes: int) -> bool:
+    """Whether the stream is idle, or has only a little left, such as the end of the last upload."""
+    deadline = time.perf_counter() + min(nbytes * _PINNING_SECONDS_PER_BYTE, _LONGEST_WAIT)
+    while not context.driver.is_idle(stream.handle):
+        if time.perf_counter() > deadline:
+            return False
+    return True
+
+
+def _pin(backend: Backend, context: Context, host: Array, worthwhile: bool) -> PinnedRef | None:
+    """A reference to the pin on `host`, which is made here if that is worthwhile and allowed."""
+    pins = backend.stager.pins
+    if not worthwhile:
+        return pins.borrow(extent(host))
+    try:
+        return pins.acquire(context, host)
+    except BackendError:
+        return None
+
+
+def _most_of_owner(host: Array) -> bool:
+    """A lock takes in the whole owner, which a small view does not justify."""
+    owner = last_array(host)
+    return 4 * host.nbytes >= owner.nbytes or isinstance(owner, np.memmap)
+
+
+def _launch(
+    backend: Backend,
+    context: Context,
+    stream: Stream,
+    keep: object,
+    host: Array,
+    pin: PinnedRef | None,
+    queue: Callable[[], object],
+    on_complete: Callable[[], object] | None = None,
+) -> PendingCopy:
+    try:
+        queue()
+        return PendingCopy(backend.stager.pending, context, stream, keep, host, pin, on_complete)
+    except BaseException:
+        if pin is not None:
+            quiesce(context, stream.handle)
+            pin.release()
+        raise
+
+
+def upload_async(
+    a: Any, out: Any = None, *, stream: Any = None, backend: Backend | str | None = None
+) -> Transfer:
+    """Start copying a host array to the device, without caching it.
+
+    Do not write to `a` until the copy is done. Both arrays are kept alive until then, even if they
+    or the `Transfer` are dropped. The call itself may block while it stages or page-locks `a`.
+
+    Args:
+        a: A host array, in any layout. A device array is copied to `out`, or else used as it is.
+        out: A device array with `a`'s shape and dtype, which may be strided. None makes a new one.
+        stream: The stream (or its handle) that the copy is queued on. None is CuPy's current one.
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Returns:
+        A `Transfer`, whose `array` may be used at once by work queued on `stream`.
+    """
+    backend = backend_for(backend, out, stream, a)
+    with backend.runtime.current() as context:
+        stream = context.resolve(stream)
+        if (source := context.framework.on_device(a)) is not None:
+            result = copy_on_device(context, source, out, stream)
+            return Transfer(
+                PendingCopy(backend.stager.pending, context, stream, (source, result)), result
+            )
+        copy = plan_upload(backend, context, a, out, stream)
+        layout, pin = copy.layout, None
+        if not layout.nbytes or layout.plain:
+            pin = _pin(backend, context, copy.host, worthwhile=False)
+        # On an idle stream the engine has sent an array sooner than the driver could pin it.
+        idle = pin is None and _falls_idle(context, stream, layout.nbytes)
+        if pin is None and layout.plain and (not idle or loader.why_unavailable()):
+            worthwhile = layout.nbytes >= _WORTH_PINNING and _most_of_owner(copy.host)
+            pin = _pin(backend, context, copy.host, worthwhile)
+
+        def queue() -> None:
+            if pin is not None:
+                queue_pinned(context, pin.parts, copy.ptr, stream.handle, upload=True)
+            elif idle:
+                send_whole(backend, context, copy.host, layout, copy.ptr, stream)
+            else:
+                _stage_aside(backend, context, copy, stream)
+            finish_upload(context, copy, stream)
+
+        keep = copy.device, copy.result
+        return Transfer(_launch(backend, context, stream, keep, copy.host, pin, queue), copy.result)
+
+
+def _stage_aside(backend: Backend, context: Context, copy: Copy, stream: Stream) -> None:
+    """Stage to a temporary on our own stream, since the ring must not wait behind the caller's."""
+    layout = copy.layout
+    plan = CopyPlan.whole(copy.host, layout)
+    try:
+        block = stages.allocate(
+            context, default_resource(backend, context), layout.nbytes, context.stream, False
+        )
+    except MemoryError:  # blocking is better than failing
+        backend.stager.send(context, plan, copy.ptr, stream)
+        return
+    try:
+        backend.stager.send(context, plan, block.ptr, context.stream)
+        block.note_write(context.stream)
+        block.record_stream(stream)
+        context.driver.copy_on_device(copy.ptr, block.ptr, layout.nbytes, stream.handle)
+        block.fence_now(stream)
+    finally:
+        block.retire()
+
+
+def download_async(
+    d: Any, out: Any = None, *, stream: Any = None, backend: Backend | str | None = None
+) -> Transfer:
+    """Start copying a device array to the host.
+
+    Do not write to `d` or use the destination until the copy is done. Both are kept alive until
+    then, even if they or the `Transfer` are dropped. If no host memory can be page-locked, the call
+    waits for the copy.
+
+    Args:
+        d: The device array, in any layout.
+        out: A NumPy array with `d`'s shape and dtype, which may be strided. None makes a new one.
+        stream: The stream (or its handle) that the copy is queued on. None is CuPy's current one.
+        backend: "cuda", "emulated" or a backend object. None is the process's default.
+
+    Returns:
+        A `Transfer`, whose `wait()` returns `out` or a new NumPy array.
+    """
+    backend = backend_for(backend, d, stream)
+    with source_context(backend, d) as context:
+        stream = context.resolve(stream)
+        copy = plan_download(backend, context, d, out, stream)
+        layout, host = copy.layout, copy.host
+        landing, pin = host, None
+        if layout.dense or not layout.nbytes:
+            pin = _pin(backend, context, host, bool(layout.nbytes) and _most_of_owner(host))
+        if pin is None:
+            try:
+                landing = pinned_array(backend, context, layout.shape, layout.dtype, layout.order)
+                pin = _pin(backend, context, landing, False)
+            except BackendError:
+                pass
+
+        def queue() -> None:
+            if pin is None:  # Nothing can be pinned, so this download blocks.
+                backend.stager.fetch(context, Image.of(host, layout), copy.ptr, stream)
+            else:
+                queue_pinned(context, pin.parts, copy.ptr, stream.handle, upload=False)
+            if out is not None:
+                registry.note_written(host)
+
+        # This may outlast the copy, and so knows the array only by its address.
+        place = address(host), host.shape, host.strides, host.dtype
+        staged = None if pin is None or landing is host else landing
+        on_complete = (
+            functools.partial(_land, place, staged, out is not None) if host.size else None
+        )
+        keep = d, copy.device
+        pending = _launch(backend, context, stream, keep, host, pin, queue, on_complete)
+        return Transfer(pending, copy.result)
+
+
+def _land(place: tuple[Any, ...], staged: Array | None, may_be_cached: bool) -> None:
+    """The host's part of a download that has ended. `place` has the arguments of `array_at`."""
+    host = array_at(*place)
+    if staged is not None:
+        np.copyto(host, staged)
+    if may_be_cached:
+        registry.note_written(host)

@@ -1,0 +1,1 @@
+"""`map_chunks`, which overlaps the uploads, work and downloads of an array's chunks."""

@@ -1,0 +1,1 @@
+"""How the bytes move: directly if they are pinned, through a ring, or by the driver."""

@@ -1,0 +1,151 @@
+"""A copy in flight."""
+
+import weakref
+from collections.abc import Callable
+
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.concurrency.locks import Rank, ranked_lock
+from memotable.concurrency.reaper import reaper
+from memotable.copy.staging.pins import PinnedRef
+from memotable.cuda.context import Context
+from memotable.cuda.driver import Stream
+from memotable.errors import BackendError, leaked
+from memotable.host import Array, Span
+from memotable.host.memory import extent, overlap
+from memotable.libraries.inputs import keep_memory
+
+
+class _Box(list[object]):
+    """Unlike its base, this takes weak references."""
+
+
+class PendingCopy:
+    """Keeps both sides of a queued copy alive and pinned. The reaper keeps this alive in turn."""
+
+    def __init__(
+        self,
+        pending: "dict[PendingCopy, None]",
+        context: Context,
+        stream: Stream,
+        keep: object,
+        host: Array | None = None,
+        pin: PinnedRef | None = None,
+        on_complete: Callable[[], object] | None = None,
+    ) -> None:
+        self.context = context
+        self.error: Exception | None = None
+        self.over = False
+        # NumPy refuses to resize an array that is referred to. So whoever is told that the copy has
+        # ended empties this box, without waiting for the reaper.
+        box = _Box([] if host is None else [host, keep_memory(host)])
+        self._box = weakref.ref(box)
+        self._keep: object = keep, stream, on_complete, box
+        self._span = (0, 0) if host is None else extent(host)
+        self._pin = pin
+        self._on_complete = on_complete  # This is the host's part, once the device's is done.
+        self._callbacks: list[Callable[[], object]] = []
+        self._finishing = ranked_lock(Rank.COPY)
+        self._event = context.mark(stream.handle)
+        self._waiters = 0  # threads that may be about to use the event
+        self._pending = pending  # This copy is listed there until it has let go of both sides.
+        try:
+            pending[self] = None
+            reaper.submit(self, urgent=host is not None)
+        except BaseException:
+            self._on_complete = None
+            reaper.submit(self)
+            raise
+
+    def uses(self, span: Span, pin: PinnedRef | None) -> bool:
+        """Whether the copy is from or to that memory, or relies on a range that `pin` holds."""
+        own = self._pin
+        return overlap(span, self._span) or bool(own and pin and own.shares_a_pin(pin))
+
+    def settle(self, wait: bool) -> bool:
+        """For a user's thread. Without `wait` this leaves the unpinning, which can block."""
+        if not self.over and not self.context.check_alive():
+            self.abandon(None)
+        if not self.over:
+            try:
+                with self.context:
+                    self._finish_if_passed(wait)
+            except BackendError as error:
+                self.abandon(error)
+        if self.over and wait:
+            self._let_go()
+            reaper.drop_now()
+        if self.over and self.error is None and (box := self._box()) is not None:
+            box.clear()
+        return self.over
+
+    def _finish_if_passed(self, wait: bool) -> None:
+        if self.over:
+            return
+        driver = self.context.driver
+        self._waiters += 1
+        try:
+            if wait:
+                driver.synchronize_event(self._event)
+            elif not driver.event_done(self._event):
+                return
+        finally:
+            self._waiters -= 1
+        self._finish(None)
+
+    def _finish(self, error: Exception | None) -> None:
+        with self._finishing:
+            if self.over:
+                return
+            try:
+                if error is None and self._on_complete is not None:
+                    self._on_complete()
+            except Exception as failure:
+                reraise_interrupt(failure)
+                error = failure
+            self._on_complete, self.error, self.over = None, error, True
+        self._call_back()
+
+    def _call_back(self) -> None:
+        """Whoever lets go calls this again, in case an interrupt has left some out."""
+        while self._callbacks:
+            with self._finishing:
+                if self._callbacks:
+                    reaper.drop_later(callback := self._callbacks[0])
+                    callback()
+                    del self._callbacks[:1]
+
+    def _let_go(self) -> None:
+        self._call_back()
+        if (pin := self._pin) is not None:
+            pin.release()
+        reaper.drop_later(self._keep)
+        self._pin = self._keep = None
+        if self._event is not None and not self._waiters:
+            self.context.spare_events += (self._event,)
+            self._event = None
+        self._pending.pop(self, None)
+
+    def advance(self) -> bool:
+        self._finish_if_passed(wait=False)
+        if over := self.over:
+            self._let_go()
+        return over
+
+    def abandon(self, error: Exception | None) -> None:
+        if error is not None and not self.over and self.context.check_alive():
+            leaked.append((self._keep, self._pin))  # The copy may still be running.
+            self._pin = None
+        self._finish(
+            error or BackendError("the context was destroyed before the copy was seen to end")
+        )
+        self._let_go()
+
+    def notify(self, callback: Callable[[], object]) -> bool:
+        """Have `callback` called at the end, or return False if that has passed.
+
+        It must not block, and is called again if it is interrupted.
+        """
+        with self._finishing:
+            if not self.over:
+                self._callbacks.append(callback)
+            return not self.over

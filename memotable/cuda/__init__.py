@@ -1,0 +1,1 @@
+"""The driver, its devices and contexts, and the emulator that stands in for them."""

@@ -1,1 +1,0 @@
-"""Live contexts, allocations of device memory, their deferred release, and reclaiming."""

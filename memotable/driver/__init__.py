@@ -1,1 +1,0 @@
-"""Raw CUDA calls, and their emulation. Nothing here imports a GPU array library."""

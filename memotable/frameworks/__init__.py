@@ -1,1 +1,0 @@
-"""One adapter for each array library: its arrays, streams, pools and patches."""

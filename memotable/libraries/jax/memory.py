@@ -1,0 +1,82 @@
+"""JAX's arrays, its pool and its compiled programs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.libraries import peek
+from memotable.libraries.memory import HOST, Cache, Library, Memory, Pool, Segment
+from memotable.libraries.modules import imported
+
+_KEPT = (
+    "JAX never gives that back: start it with XLA_PYTHON_CLIENT_PREALLOCATE=false, or with "
+    "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
+)
+
+
+def ordinal_of(device: Any) -> int:
+    """The number of a CUDA device, or HOST."""
+    return int(device.local_hardware_id) if device.platform in ("gpu", "cuda") else HOST
+
+
+class JaxMemory(Library):
+    name = "jax"
+
+    def array_types(self) -> tuple[type, ...]:
+        return peek.imported_classes("jax._src.array", "ArrayImpl")
+
+    def memory_of(self, array: Any) -> Sequence[Memory]:
+        """An array is its own one shard, or else has no memory apart from its shards'."""
+        shards = _shards(array)
+        if not shards or shards[0] is not array:
+            return ()
+        sharding = array.sharding
+        (device,) = sharding.device_set
+        ordinal = HOST if (sharding.memory_kind or "").endswith("_host") else ordinal_of(device)
+        try:
+            start = array.unsafe_buffer_pointer() if array.is_ready() else 0
+            return (Memory(ordinal, start, array.on_device_size_in_bytes()),)
+        except RuntimeError as error:  # Its computation failed, or another thread has donated it.
+            reraise_interrupt(error)
+            return ()
+
+    def hidden_by(self, array: Any) -> Sequence[object]:
+        return _shards(array)
+
+    def hidden_step(self, array: Any) -> str:
+        return ""  # A path to a shard ends at the array that the user knows.
+
+    def describe(self, array: Any) -> tuple[tuple[int, ...], str]:
+        return tuple(array.aval.shape), array.aval.dtype.name
+
+    def devices(self) -> list[int]:
+        return [ordinal for ordinal in _started_devices() if self.pool(ordinal)]
+
+    def pool(self, device: int) -> Pool | None:
+        found = _started_devices().get(device)
+        stats = (found and found.memory_stats()) or {}  # The platform allocator keeps none.
+        live = stats.get("bytes_in_use", 0)
+        total = max(stats.get("pool_bytes", 0), live)
+        return Pool(live, total - live, _KEPT) if total else None
+
+    def survey(self, device: int) -> tuple[list[Cache], list[Segment]]:
+        found = _started_devices().get(device)
+        if found is None or not found.client.live_executables():
+            return [], []
+        remedy = "reclaim(caches=True) drops them and their constants, and JAX then compiles anew"
+        return [Cache("JAX's compiled programs", None, remedy)], []
+
+    def clear_caches(self, device: int) -> None:
+        if device in _started_devices():
+            imported("jax").clear_caches()
+
+
+def _shards(array: Any) -> Sequence[Any]:
+    return getattr(array, "_arrays", None) or ()  # A deleted array has none.
+
+
+def _started_devices() -> dict[int, Any]:
+    """`jax.devices` would start every backend, so this reads the record of those that have."""
+    clients = dict(peek.module_globals("jax._src.xla_bridge").get("_backends", {}))
+    devices = [device for client in clients.values() for device in client.local_devices()]
+    return {ordinal: device for device in devices if (ordinal := ordinal_of(device)) != HOST}

@@ -1,0 +1,141 @@
+"""PyTorch: thin wrappers that name the tensor or the array that a call may upload.
+
+PyTorch makes every call itself, and its copies reach the interposer with or without these.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from memotable._native import loader
+from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.cuda.context import Context
+from memotable.hook import rules
+from memotable.hook.adapter import (
+    Adapter,
+    UnrecognizedError,
+    examine,
+    find_array_owner,
+    require,
+    require_engine,
+    require_version,
+)
+from memotable.hook.copier import Copier
+from memotable.hook.naming import Listener
+from memotable.host import Array, Span
+from memotable.host.memory import address
+from memotable.libraries.inputs import owner_of, owner_of_storage
+from memotable.libraries.torch import tensors
+from memotable.libraries.torch.stand_ins import StandIn, hide_from_compiler
+
+Tensor = Any
+
+_METHODS = "to", "cuda", "cpu", "numpy", "type_as", "copy_"
+_EMPTY_CACHE = "_cuda_emptyCache", "_accelerator_emptyCache"
+_SEAMS = (
+    "_C.TensorBase",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._is_torch_function_mode_enabled",
+    "jit._builtins._register_builtin",
+    "overrides.handle_torch_function",
+)
+
+
+def require_cuda(torch: Any) -> None:
+    if torch.version.hip:
+        raise UnrecognizedError("it is built for ROCm")
+    if not torch.version.cuda:
+        raise UnrecognizedError("it is built without CUDA")
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+
+    def __init__(self, module: Any, copier: Copier) -> None:
+        super().__init__(module, copier)
+        require_cuda(module)
+        require_version("torch", module.__version__)
+        require_engine()
+        require(module, *_SEAMS)
+        self._torch = module
+        self._plain = module.Tensor, module.nn.Parameter
+        self._listener = Listener(self, copier, self._find_owner)
+        self._has_limit = True
+
+    def patch(self) -> None:
+        torch = self._torch
+        hide_from_compiler(torch, Listener.ask, Listener.note)
+        for name in _METHODS:
+            loader.engine().wrap_method(torch._C.TensorBase, name, self._listener, name == "copy_")
+        for name in "as_tensor", "tensor", "asarray":
+            self.wrap(torch, name, self._wrap_constructor)
+        self.wrap(torch, "from_numpy", self._wrap_from_numpy)
+        for name in filter(partial(hasattr, torch._C), _EMPTY_CACHE):
+            self.wrap(torch._C, name, lambda stock: StandIn(torch, stock, self.emptying(stock)))
+
+    def remove(self) -> None:
+        loader.engine().unwrap_methods(self._listener)
+        super().remove()
+
+    def cap(self, context: Context) -> int | None:
+        cuda, device = self._torch.cuda, context.device
+        if not (self._has_limit and cuda.is_initialized()):
+            return None
+        try:
+            fraction = self._memory_fraction(device.ordinal)
+        except RuntimeError as error:  # A pluggable allocator, such as RMM, has no such limit.
+            reraise_interrupt(error)
+            self._has_limit = False
+            return None
+        if fraction >= 1:
+            return None
+        return int(fraction * device.total - cuda.memory_reserved(device.ordinal))
+
+    def _memory_fraction(self, ordinal: int) -> float:
+        native, cuda = self._torch._C, self._torch.cuda
+        if ordinal == native._cuda_getDevice():  # Every large upload comes here.
+            return float(native._cuda_getMemoryFraction(ordinal))
+        if ordinal >= cuda.device_count():
+            return 1.0
+        with cuda.device(ordinal):  # Some versions would leave that device current.
+            return float(native._cuda_getMemoryFraction(ordinal))
+
+    def _find_owner(self, source: Any) -> tuple[object, Span] | None:
+        if type(source) in self._plain:
+            is_strided = source.layout is self._torch.strided
+            return owner_of_storage(source.untyped_storage()) if is_strided else None
+        return find_array_owner(source)
+
+    def _wrap_constructor(self, stock: Callable[..., Tensor]) -> Any:
+        torch, listener, call_naming = self._torch, self._listener, loader.engine().call_naming
+        in_a_mode = torch._C._is_torch_function_mode_enabled
+
+        def construct(*args: Any, **options: Any) -> Tensor:
+            if in_a_mode():  # The mode must get the very object that `torch` now has by this name.
+                return torch.overrides.handle_torch_function(stand_in, (), *args, **options)
+            data = args[0] if args else None
+            tensor = call_naming(listener, data, stock, args, options)
+            if isinstance(data, np.ndarray) and data.nbytes >= rules.SMALLEST:
+                examine(partial(self._link, tensor, data), None)
+            return tensor
+
+        stand_in = StandIn(torch, stock, construct)
+        return stand_in
+
+    def _wrap_from_numpy(self, stock: Callable[..., Tensor]) -> Any:
+        def from_numpy(*args: Any, **options: Any) -> Tensor:
+            tensor = stock(*args, **options)
+            if args[0].nbytes >= rules.SMALLEST:
+                examine(partial(self._link, tensor, args[0]), None)
+            return tensor
+
+        return StandIn(self._torch, stock, from_numpy)
+
+    def _link(self, tensor: Tensor, a: Array) -> None:
+        """Tie a tensor to the ndarray under it, so that its uploads count for that one's owner."""
+        torch = self._torch
+        is_unseen = type(tensor) is torch.Tensor and not torch._C._is_torch_function_mode_enabled()
+        if is_unseen and tensor.is_cpu and tensor.data_ptr() == address(a):
+            tensors.link(tensor, *owner_of(a))

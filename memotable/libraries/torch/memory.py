@@ -1,0 +1,244 @@
+"""PyTorch's tensors, its caching allocators, and its cuBLAS workspaces."""
+
+import functools
+import inspect
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from memotable.concurrency.interrupts import atomic, ignoring, reraise_interrupt
+from memotable.libraries import peek
+from memotable.libraries.memory import HOST, Cache, Library, Memory, Pool, Segment
+from memotable.libraries.modules import imported
+from memotable.libraries.torch.autograd import checkpoint_inputs, walk_graphs
+from memotable.sizes import KiB, MiB
+
+_BY_ROWS = "crow_indices", "col_indices", "values"
+_BY_COLUMNS = "ccol_indices", "row_indices", "values"
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": _BY_ROWS,
+    "torch.sparse_bsr": _BY_ROWS,
+    "torch.sparse_csc": _BY_COLUMNS,
+    "torch.sparse_bsc": _BY_COLUMNS,
+}
+
+
+def started_torch() -> Any:
+    """The module, if it has begun to use CUDA."""
+    torch = imported("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+def ordinal_of(device: Any) -> int | None:
+    """The number of a CUDA device, or HOST. Other kinds of device have none."""
+    kind = device.type
+    return device.index if kind == "cuda" else HOST if kind == "cpu" else None
+
+
+class TorchMemory(Library):
+    name = "torch"
+
+    @functools.cached_property
+    def _extension(self) -> dict[str, Any]:
+        return peek.module_globals("torch._C")
+
+    @functools.cached_property
+    def _getters(self) -> SimpleNamespace:
+        """The base classes' own descriptors, which a subclass cannot override."""
+        tensor, storage = (vars(self._extension[cls]) for cls in ("TensorBase", "StorageBase"))
+        names = "dtype", "grad", "grad_fn", "is_leaf", "layout", "retains_grad", "shape"
+        getters = {name: tensor[name].__get__ for name in names}
+        getters["storage_device"] = storage["device"].__get__
+        return SimpleNamespace(**getters, plain_class=imported("torch").Tensor)
+
+    def array_types(self) -> tuple[type, ...]:
+        classes = peek.imported_classes("torch._C", "TensorBase")
+        checkpoints = peek.imported_classes("torch.utils.checkpoint", "_CheckpointFrame")
+        return classes + checkpoints if classes and imported("torch") else ()
+
+    def inner_types(self) -> tuple[type, ...]:
+        return peek.imported_classes("torch._C", "StorageBase")
+
+    def borrower_types(self) -> tuple[type, ...]:
+        return peek.imported_classes("torch.optim.optimizer", "Optimizer")
+
+    def while_reading(self, work: Callable[[], None]) -> None:
+        inner = functools.partial(_within, self._extension["_DisableTorchDispatch"], work)
+        _within(self._extension["DisableTorchFunction"], inner)
+
+    def memory_of(self, array: Any) -> list[Memory]:
+        try:
+            return self._memory_of(array)
+        except (RuntimeError, TypeError) as error:  # Batched and traced tensors have no storage.
+            reraise_interrupt(error)
+            return []
+
+    def _memory_of(self, array: Any) -> list[Memory]:
+        cls, device_of = self._extension["StorageBase"], self._getters.storage_device
+        return [
+            Memory(device, start, cls.nbytes(storage))
+            for storage in ([array] if peek.is_a(array, cls) else self._storages(array))
+            if (device := ordinal_of(device_of(storage))) is not None
+            and (start := cls.data_ptr(storage))
+        ]
+
+    def _storages(self, tensor: Any) -> list[Any]:
+        extension = self._extension
+        cls = extension["TensorBase"]
+        if not peek.is_a(tensor, cls):
+            return []
+        # A subclass with this key answers through its own code, and wraps tensors as attributes.
+        is_subclass = type(tensor) is not self._getters.plain_class
+        if is_subclass and extension["_dispatch_keys"](tensor).has(extension["DispatchKey"].Python):
+            return []
+        if parts := _SPARSE_PARTS.get(str(self._getters.layout(tensor))):
+            return [cls.untyped_storage(getattr(cls, part)(tensor)) for part in parts]
+        return [cls.untyped_storage(tensor)]
+
+    def describe(self, array: Any) -> tuple[tuple[int, ...], str]:
+        get = self._getters
+        with ignoring(RuntimeError, TypeError):  # A storage or a nested tensor has no shape.
+            return tuple(get.shape(array)), str(get.dtype(array)).removeprefix("torch.")
+        return (sum(memory.nbytes for memory in self.memory_of(array)),), "bytes"
+
+    def hidden_by(self, array: Any) -> Sequence[object]:
+        get, is_tensor = self._getters, peek.is_a(array, self._extension["TensorBase"])
+        if not is_tensor and not peek.is_a(array, self._extension["StorageBase"]):
+            return checkpoint_inputs(array)
+        # Asking any other tensor for its gradient warns.
+        if is_tensor and (get.is_leaf(array) or get.retains_grad(array)):
+            return () if (grad := get.grad(array)) is None else (grad,)
+        return ()
+
+    def hidden_step(self, array: Any) -> str | None:
+        return ".grad" if peek.is_a(array, self._extension["TensorBase"]) else None
+
+    def _grad_fn(self, array: Any) -> Any:
+        if peek.is_a(array, self._extension["TensorBase"]) and not self._getters.is_leaf(array):
+            with ignoring(RuntimeError):  # Some views refuse once their base has been changed.
+                return self._getters.grad_fn(array)
+        return None
+
+    def graphs(
+        self, arrays: Sequence[Any], seen: dict[int, object]
+    ) -> Iterator[tuple[int, Sequence[object]]]:
+        roots = [pair for pair in enumerate(map(self._grad_fn, arrays)) if pair[1] is not None]
+        return walk_graphs(roots, seen) if roots else iter(())
+
+    def devices(self) -> list[int]:
+        if (torch := started_torch()) is None:
+            return []
+        return list(filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
+
+    def pool(self, device: int) -> Pool | None:
+        if (torch := started_torch()) is None or not (total := torch.cuda.memory_reserved(device)):
+            return None
+        live = torch.cuda.memory_allocated(device)
+        return Pool(live, max(total - live, 0))
+
+    def survey(self, device: int) -> tuple[list[Cache], list[Segment]]:
+        if (torch := started_torch()) is None:
+            return [], []
+        segments = [each for each in _snapshot(torch) if each["device"] == device]
+        shared = [each for each in segments if not any(each["segment_pool_id"])]
+        private = [each for each in segments if any(each["segment_pool_id"])]
+        plans = torch.backends.cuda.cufft_plan_cache[device].size
+        caches = [
+            _workspaces(torch, device, segments),
+            Cache(
+                "PyTorch's private pools",
+                sum(map(_cached_bytes, private)),
+                "drop each CUDAGraph and MemPool, and the tensors made in it; then reclaim()",
+            ),
+            Cache(
+                "PyTorch's cuFFT plan cache", None if plans else 0, "reclaim(caches=True) frees it"
+            ),
+        ]
+        split = [
+            Segment(each["address"], each["total_size"], _cached_bytes(each))
+            for each in shared
+            # An expandable segment gives its idle pages back one by one.
+            if 0 < each["active_size"] < each["total_size"] and not each.get("is_expandable")
+        ]
+        return [cache for cache in caches if cache.nbytes != 0], split
+
+    def pinned_cache(self) -> Cache | None:
+        if (torch := started_torch()) is None:
+            return None
+        # Its count of the bytes in use misses most frees, so only the total is of any use.
+        stats = torch.cuda.host_memory_stats()
+        nbytes = stats.get("reserved_bytes.current") or stats.get("allocated_bytes.current")
+        remedy = "reclaim() frees the blocks that no tensor uses"
+        return Cache("PyTorch's pinned blocks", nbytes, remedy) if nbytes else None
+
+    def trim(self, device: int) -> None:
+        if torch := _torch_outside_capture():
+            torch.cuda.empty_cache()
+
+    def trim_pinned(self) -> None:
+        if _torch_outside_capture() and (empty := self._extension.get("_host_emptyCache")):
+            empty()
+
+    def clear_caches(self, device: int) -> None:
+        if torch := _torch_outside_capture():
+            self._extension["_cuda_clearCublasWorkspaces"]()
+            torch.backends.cuda.cufft_plan_cache[device].clear()
+
+
+def _within(kind: Callable[[], Any], work: Callable[[], None]) -> None:
+    """As `with kind()`, for a scope in C. No signal can come between its start and the `try`."""
+    scope = atomic(kind)  # Some of PyTorch's scopes start as soon as they are made.
+    try:
+        scope.__enter__()
+        work()
+    finally:
+        scope.__exit__(None, None, None)
+
+
+def _torch_outside_capture() -> Any:
+    torch = started_torch()
+    return None if torch is None or torch.cuda.is_current_stream_capturing() else torch
+
+
+def _snapshot(torch: Any) -> list[dict[str, Any]]:
+    if torch.cuda.get_allocator_backend() != "native":  # No other allocator has snapshots.
+        return []
+    snapshot = torch.cuda.memory_snapshot
+    brief = "include_traces" in inspect.signature(snapshot).parameters
+    return list(snapshot(include_traces=False) if brief else snapshot())
+
+
+def _cached_bytes(segment: dict[str, Any]) -> int:
+    return int(segment["total_size"] - segment["active_size"])
+
+
+def _workspaces(torch: Any, device: int, segments: list[dict[str, Any]]) -> Cache:
+    """PyTorch does not list them. They are live blocks of one size, for each stream and thread."""
+    sizes = _workspace_sizes(torch)
+    streams: dict[int, list[Memory]] = {}
+    for segment in segments:
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated" and block["requested_size"] in sizes:
+                memory = Memory(device, block["address"], block["size"])
+                streams.setdefault(segment["stream"], []).append(memory)
+    threads = threading.active_count() + 1  # Autograd has a thread that Python does not know.
+    return Cache(
+        "PyTorch's cuBLAS workspaces",
+        sum(memory.nbytes for blocks in streams.values() for memory in blocks[:threads]),
+        "reclaim(caches=True) frees them, which is safe unless a captured CUDA graph uses them",
+        [memory for blocks in streams.values() for memory in blocks],
+        estimated=True,
+    )
+
+
+def _workspace_sizes(torch: Any) -> set[int]:
+    if ask := getattr(torch.backends.cuda, "cublas_workspace_size", None):
+        return {ask()}
+    setting = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    if setting:
+        return {sum(int(size) * KiB * int(count) for size, count in setting)}
+    return {32 * MiB, 8 * MiB + 128 * KiB}  # These are the defaults from Hopper on, and before it.

@@ -1,0 +1,1 @@
+"""Device memory: allocating it, freeing it once nothing uses it, and reclaiming it."""

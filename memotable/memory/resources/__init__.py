@@ -1,0 +1,1 @@
+"""Where device memory comes from. `memotable.resources` has the public names."""

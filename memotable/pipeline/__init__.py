@@ -1,1 +1,0 @@
-"""`map_chunks`: overlapping the upload, the computation and the download of chunks."""

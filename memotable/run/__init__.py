@@ -1,0 +1,1 @@
+"""The `memotable` command, and the processes of one `memotable run`."""

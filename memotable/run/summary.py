@@ -1,0 +1,122 @@
+"""What `memotable run` says at the end, of all its processes together."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from memotable.concurrency.interrupts import ignoring
+from memotable.diagnostics.summary import count, printable, requests
+from memotable.diagnostics.traffic import Row, pinned_bytes, traffic
+from memotable.diagnostics.transfers import combine, describe_time, format_seconds
+from memotable.run.ledger import open_ledger
+from memotable.run.options import Run
+from memotable.run.recording import recorded_rows
+from memotable.settings import default_backend_name, default_mode
+from memotable.sizes import format_size
+
+if TYPE_CHECKING:
+    from memotable.run.member import Member
+
+_MAIN = 0  # No worker has this number.
+_MOST_REASONS = 3
+
+
+class Summary:
+    def __init__(
+        self, run: Run, member: "Member | None", why_unhooked: str | None, seconds: float
+    ) -> None:
+        self._run = run
+        self._member = member
+        self._ledger = member.ledger if member else run.address and open_ledger(run.address)
+        self._seconds = seconds
+        counters = [(_MAIN, each) for each in member.recorder.counters] if member else []
+        rows = [(_MAIN, row) for row in traffic.rows()]
+        self._left_alone = set(traffic.left_alone.items())
+        if why_unhooked is not None:
+            self._left_alone.add(("the main process", why_unhooked))
+        self._unhooked: Counter[str] = Counter()
+        self._pinned = pinned_bytes(traffic.driver_counts())
+        if (ledger := self._ledger) is not None:
+            self._pinned += sum(pinned_bytes(record.counts) for record in ledger.counts())
+            counters += [(r.process, r) for r in ledger.tables() if r.process != ledger.process]
+            rows += recorded_rows(ledger)
+            self._left_alone |= set(map(tuple, ledger.notes("left alone")))
+            self._unhooked.update(ledger.notes("unhooked"))
+        self._tables = [each for _, each in counters]
+        self._requests = sum(each.hits + each.misses + each.refreshes for each in self._tables)
+        self._processes = {process for process, _ in (*counters, *rows)}
+        self._rows: dict[int, list[Row]] = {}  # By process.
+        for process, row in rows:
+            self._rows.setdefault(process, []).append(row)
+        self.rows = combine(*self._rows.values())
+
+    def lines(self) -> Iterator[str]:
+        yield self._totals() if self._requests else f"0 hits, 0 misses: {self._why_no_request()}"
+        yield from self._coverage()
+        if self.rows:
+            which = "transfers" if self._run.profile else "large transfers"
+            yield f"{which} {describe_time(list(self._rows.values()), self._seconds, 'run')}"
+            if not self._run.profile:
+                yield from self._reasons()
+        if self._pinned:
+            yield f"the driver copied {format_size(self._pinned)} of pinned memory, at full speed"
+        for library, cause in sorted(self._left_alone):
+            yield f"left {library} alone: {printable(cause)}"
+        for cause, number in self._unhooked.items():
+            yield f"left {_processes(number)} alone: {printable(cause)}"
+        if self._requests:
+            with ignoring(Exception):  # An error may have left the device unusable.
+                yield f"detector: {self._detector()}"
+
+    def _totals(self) -> str:
+        from memotable.cache.stats import snapshot, total  # A run with no table does without it.
+
+        stats = total([snapshot(table, 0, 0) for table in self._tables])
+        # The tables may have peaked at different times, so a sum of their peaks would mislead.
+        peaks = [table.peak for table in self._tables if table.peak]
+        return (
+            f"{requests(stats.to_dict())}, {count(stats.evictions, 'eviction')}; "
+            f"{format_size(stats.bytes_saved)} saved, "
+            f"{format_size(stats.bytes_uploaded)} uploaded, "
+            f"peak {format_size(max(peaks, default=0))}{' in one table' * (len(peaks) > 1)}"
+        )
+
+    def _why_no_request(self) -> str:
+        if self.rows or self._pinned:
+            return "nothing was cached"
+        if default_backend_name() == "emulated":
+            return "on the emulated backend there is nothing to hook"
+        where = " in the main process" if self._ledger is None else ""
+        return f"no large transfer was seen{where} in {format_seconds(self._seconds)}"
+
+    def _coverage(self) -> Iterator[str]:
+        ledger = self._ledger
+        if ledger is not None and (workers := self._processes - {_MAIN}):
+            running = sum(map(ledger.is_alive, workers))
+            yield (
+                f"this counts {'the main process and ' * (_MAIN in self._processes)}"
+                f"{count(len(workers), 'worker')}{f', {running} still running' * bool(running)}"
+            )
+        if self._run.address is not None and (ledger is None or ledger.incomplete):
+            yield "some workers' figures may be missing, as the shared record was full or closed"
+
+    def _reasons(self) -> Iterator[str]:
+        unspared = Counter[str]()
+        for row in self.rows:
+            if row["reason"] is not None:
+                unspared[row["reason"]] += row["nbytes"] - row["bytes_spared"]
+        for reason, nbytes in unspared.most_common(_MOST_REASONS):
+            yield f"not cached: about {format_size(nbytes)}, {reason}"
+        if unspared:
+            yield "run with --profile to see the lines, and what to do about them"
+
+    def _detector(self) -> str:
+        from memotable.detect.advice import describe_detector
+
+        if self._member is None or (table := self._member.table) is None:
+            return describe_detector(default_mode())
+        return describe_detector(table.validate, table.backend.driver)
+
+
+def _processes(number: int) -> str:
+    return count(number, "child process", "child processes")

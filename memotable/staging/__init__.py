@@ -1,1 +1,0 @@
-"""Moving bytes between host and device: pinned buffers, registrations and copies in flight."""

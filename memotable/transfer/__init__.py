@@ -1,1 +1,0 @@
-"""The public copies: `upload`, `download`, their async forms, and pinning."""
