@@ -13,10 +13,10 @@ from memotable.cache.store import Store, open_stores
 from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.locks import short_lock
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.backend import Backend, all_backends
+from memotable.cuda.backends import get_backend, started_default
+from memotable.cuda.context import Backend, all_backends
 from memotable.cuda.device import Cache, Resource
 from memotable.cuda.framework import DeviceArray
-from memotable.cuda.selection import get_backend, started_default
 from memotable.diagnostics.report import Report, make_report
 from memotable.errors import BackendError
 from memotable.host.memory import extent
@@ -107,7 +107,7 @@ class MemoTable:
         limit = self._store.limit
         if limit is None:
             return None
-        return limit.of(self._store.runtime.current().device.total if limit.relative else 0)
+        return limit.of(self._store.backend.current().device.total if limit.relative else 0)
 
     @limit.setter
     def limit(self, limit: int | str | None) -> None:
@@ -115,7 +115,7 @@ class MemoTable:
         store.limit = size = None if limit is None else parse_size(limit, "limit")
         store.limit_as_given = None if size is None else str(limit) if size.relative else size.of(0)
         if size is not None and store.lrus:
-            store.runtime.sweep()
+            store.backend.sweep()
             for lru in list(store.lrus.values()):
                 lru.shrink(size.of(lru.device.total))
             reaper.drain()
@@ -125,7 +125,7 @@ class MemoTable:
     ) -> Answer:
         store = self._store
         mode = store.validate if validate is None else check_mode(validate)
-        context = store.runtime.current()
+        context = store.backend.current()
         return ask(store, context, want, a, dtype, order, context.resolve(stream), mode)
 
     def asarray(
@@ -238,7 +238,7 @@ class MemoTable:
                 store.discard_range(mirror, span, "free", overlapping=False)
             reaper.drain()
 
-        context = store.runtime.current()
+        context = store.backend.current()
         return DeviceBuffer(context, context.resolve(stream), array, drop)
 
     def insert(self, a: Any, device: Any, *, stream: Any = None) -> None:
@@ -310,8 +310,8 @@ class MemoTable:
             device: A device's number. None sums all devices.
         """
         store = self._store
-        ordinal = None if device is None else store.runtime.check_device(device)
-        store.runtime.sweep()
+        ordinal = None if device is None else store.backend.check_device(device)
+        store.backend.sweep()
         return store.stats(ordinal)
 
     def report(self, *, holders: bool = True) -> Report:
@@ -345,7 +345,7 @@ class MemoTable:
 
     def __len__(self) -> int:
         """The number of entries, on all devices."""
-        self._store.runtime.sweep()
+        self._store.backend.sweep()
         return sum(lru.counters.entries for lru in list(self._store.lrus.values()))
 
     def __reduce__(self) -> Any:
@@ -494,8 +494,7 @@ def _reclaim(
     device: int | None,
     caches: bool,
 ) -> Reclaimed:
-    runtimes = [backend.runtime for backend in backends]
-    result = passes.reclaim(runtimes, only, evict, need, device, caches)
+    result = passes.reclaim(backends, only, evict, need, device, caches)
     if need is not None and result.satisfied:  # The caller has the room, and needs no search.
         return result
 
@@ -533,8 +532,8 @@ def reclaim(
     covered = _backends_in_use()
     result = _reclaim(covered, None, evict, need, device, caches)
     for backend in all_backends():
-        if backend not in covered and backend.runtime.contexts:
-            passes.tidy(backend.runtime)
+        if backend not in covered and backend.contexts:
+            passes.tidy(backend)
     return result
 
 

@@ -43,7 +43,7 @@ def as_tensor(a: Any, device: Any = None, *, table: MemoTable | None = None) -> 
     shape = layout.shape[::-1] if fortran else layout.shape
     result = torch.empty(shape, dtype=dtype, device="cpu" if emulated else named)
     if emulated:
-        ordinal, stream = store.runtime.check_device(named.index or 0), OWN_STREAM
+        ordinal, stream = store.backend.check_device(named.index or 0), OWN_STREAM
     else:
         ordinal, stream = result.get_device(), torch.cuda.current_stream(result.device)
     host.send(store, layout, result.data_ptr(), ordinal, stream)

@@ -8,7 +8,7 @@ from support import CudaControls, why_no_cuda
 import memotable
 from memotable._native import loader
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.selection import get_backend
+from memotable.cuda.backends import get_backend
 from memotable.detect.registry import registry
 from memotable.diagnostics.traffic import traffic
 from memotable.hook import rules

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 from fake_driver import cu
 
-from memotable.cuda import selection
+from memotable.cuda import backends
 from memotable.cuda.framework import DeviceView, Framework
 from memotable.cuda.libcuda import CudaDriver
 
@@ -60,5 +60,5 @@ class BareFramework(Framework):
 
 def use_bare_arrays():
     """Call this before anything has asked for the default backend, which it returns."""
-    backend = selection._named["cuda"] = selection.Backend(CudaDriver(), BareFramework())
+    backend = backends._named["cuda"] = backends.Backend(CudaDriver(), BareFramework())
     return backend

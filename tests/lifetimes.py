@@ -10,7 +10,7 @@ from support import host, pointer
 
 from memotable.cache import loans
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.selection import get_backend
+from memotable.cuda.backends import get_backend
 from memotable.testing import EmulatedBackend
 
 
@@ -90,7 +90,7 @@ def allocated(emulator, device=0):
 
 def squeeze(backend):
     """Take more than is free or idle in the default pool. Say whether that worked."""
-    driver, pool = backend.driver, backend.runtime.current().device.pool
+    driver, pool = backend.driver, backend.current().device.pool
     extra = 1 + (pool.idle_bytes if pool else 0)
     try:
         driver.free(driver.malloc(driver.mem_info()[0] + extra))

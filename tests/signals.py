@@ -26,7 +26,8 @@ class Timeout(TimeoutError):
 @functools.cache
 def _is_emulator(code):
     path = code.co_filename.replace("\\", "/")
-    return "driver/emulated" in path or code.co_qualname.startswith("Faults.")
+    is_driver = "cuda/emulator" in path and not path.endswith(("backend.py", "framework.py"))
+    return is_driver or code.co_qualname.startswith("Faults.")
 
 
 @functools.cache

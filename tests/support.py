@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import memotable
-from memotable.cuda.selection import get_backend
+from memotable.cuda.backends import get_backend
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parent.parent

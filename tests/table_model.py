@@ -221,7 +221,7 @@ class Model:
         emulator, store = self.emulator, self.table._store
         with emulator.use_context(self.contexts[self.place]):
             ptr = emulator.driver.malloc(emulator.mem_info()[0])
-            if (giving_way := store.giving_way(emulator.runtime.current())) is not None:
+            if (giving_way := store.giving_way(emulator.current())) is not None:
                 self._call(emulator.driver.call_relaxed, giving_way.look)
             emulator.driver.free(ptr)
 
@@ -299,7 +299,7 @@ class Model:
             assert same(getattr(result, "array", result), values)
         stats = table.stats()
         assert stats.entries == len(table) == len(table._store.entries())
-        for ordinal, device in emulator.runtime.devices.items():
+        for ordinal, device in emulator.devices.items():
             blocks, mine = list(device.blocks), table.stats(ordinal)
             kept = [block.nbytes for block in blocks if block.state is State.KEPT]
             assert mine.entries <= len(kept)
@@ -321,7 +321,7 @@ class Model:
             self.table.reclaim(device=device)
         assert (len(self.table), self.table.stats().device_bytes) == (0, 0)
         self.table.close()
-        devices = self.emulator.runtime.devices.values()
+        devices = self.emulator.devices.values()
         assert self.faults.failed or not any(device.blocks for device in devices)
         assert self.emulator.errors == []  # so none was freed twice
         return allocated(self.emulator, 0) + allocated(self.emulator, 1)

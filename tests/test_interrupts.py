@@ -24,7 +24,8 @@ from memotable.api import store_of
 from memotable.concurrency.interrupts import always, reraise_interrupt
 from memotable.concurrency.locks import Rank, is_held_here, may_wait_for
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.selection import get_backend
+from memotable.copy.staging.pins import pins_of
+from memotable.cuda.backends import get_backend
 from memotable.hook import copies
 from memotable.hook.adapter import Adapter, find_array_owner
 from memotable.hook.copier import Copier
@@ -139,7 +140,7 @@ def refresh_under_a_result(s):
 def through_the_hook(s, ptr):
     """An upload and a download, as an adapter makes them, for the device memory at `ptr`."""
     copier, library = Copier(lambda: s.table), Adapter(None, None)
-    library.name, context = "toy", s.backend.runtime.current()
+    library.name, context = "toy", s.backend.current()
 
     def upload(a):
         def ours(copy):
@@ -257,7 +258,7 @@ def idle_hit_and_refresh(s):
 @call
 def loan_of_an_idle_entry(s):
     x = giving_way(s, LARGE)
-    with s.backend.runtime.current() as context:
+    with s.backend.current() as context:
         look = store_of(s.table).giving_way(context).look
 
     def lend_and_list_again():
@@ -403,9 +404,9 @@ def thread_state(backend):
 
 
 def books(backend):
-    device = backend.runtime.current().device
+    device = backend.current().device
     on_device = allocated(backend) if backend.name == "emulated" else None
-    pinned, copies = backend.stager.pins.nbytes, len(backend.stager.pending)
+    pinned, copies = pins_of(backend).nbytes, len(backend.pending_copies)
     listed = len(backend.driver._devices[0].listed) if backend.name == "emulated" else None
     return len(device.blocks), device.entry_bytes, on_device, pinned, copies, listed
 

@@ -75,7 +75,7 @@ def run(client):
 
 def test_loading_starts_no_backend(run):
     """This comes first, while the kernel is new."""
-    assert run("memotable.cuda.selection.started_default()").result == "False"
+    assert run("memotable.cuda.backends.started_default()").result == "False"
 
 
 def test_the_magic_shows_the_cells_transfers_and_what_it_left(run):

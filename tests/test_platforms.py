@@ -9,7 +9,7 @@ from lifetimes import same
 from support import GiB, MiB, random, run_python
 
 import memotable
-from memotable.cuda import selection
+from memotable.cuda import backends
 from memotable.cuda.driver import MemoryModel
 from memotable.host.ram import available_ram
 from memotable.run.commands.doctor import _devices
@@ -117,7 +117,7 @@ def test_an_unsupported_cupy_is_refused_and_no_other_library_with_it(emulator, m
     """The CUDA backend starts as usual, but on the emulator's driver."""
     cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
     message = spoil(cupy, monkeypatch)
-    monkeypatch.setattr(selection, "_named", {})
+    monkeypatch.setattr(backends, "_named", {})
     monkeypatch.setattr(emulator.driver, "version", lambda: 12080)
     monkeypatch.setattr("memotable.cuda.libcuda.CudaDriver", lambda: emulator.driver)
     with memotable.MemoTable(backend="cuda") as table:

@@ -97,7 +97,7 @@ class DeviceBuffer:
             with context:
                 passed = context.driver.event_done(self._ready)
             if not passed:
-                stream = context.runtime.current().resolve(None)
+                stream = context.backend.current().resolve(None)
                 context.driver.wait_event(stream.handle, self._ready)
         return array
 

@@ -71,7 +71,7 @@ def ask(
     try:
         if want is _COPY:
             # The copy is what the caller needs, so it gets its room before the mirror does.
-            result, ptr = new_like(store.backend, context, layout, stream, store.resource)
+            result, ptr = new_like(context, layout, stream, store.resource)
         if plan is not None and (array := hit(store, plan, want, ptr, stream, mode)) is not None:
             return result if ptr else array, plan.mirror, plan.route.span
         if record is None and (ptr or want is _SHARED) and _is_whole(start, layout, bounds):
@@ -192,7 +192,7 @@ def _already_there(
         return array
     if want is _LOOKUP or want is _PRESENCE:
         return None
-    result, _ = new_like(store.backend, context, layout, stream, store.resource)
+    result, _ = new_like(context, layout, stream, store.resource)
     try:
         assign(context, result, array, stream)
     except BaseException:

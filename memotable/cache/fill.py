@@ -7,6 +7,7 @@ from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
 from memotable.cache.results import copy_part
 from memotable.cache.store import Store
+from memotable.copy.staging import stager
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.detect.monitor import SMALL
@@ -219,7 +220,7 @@ class Fill:
     def _send(self, extent: Extent, spans: list[Span], stream: Stream, fresh: bool) -> None:
         mirror, context = self._mirror, self._mirror.context
         plan = mirror.monitor.plan(spans, self._mode, fresh, stream is context.stream)
-        send, errors = self._store.backend.stager.send, set[str]()
+        send, errors = stager.send, set[str]()
         if not mirror.image.plain:
             send = functools.partial(float_errors.collect, errors, send)
         digests = extent.allocation.write(stream, send, context, plan, extent.base, stream)

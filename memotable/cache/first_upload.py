@@ -12,6 +12,7 @@ from memotable.cache.requests import FOR_A_LIBRARY, Want
 from memotable.cache.results import copy_part
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
+from memotable.copy.staging import stager
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
 from memotable.host.layout import Layout
@@ -32,7 +33,7 @@ def first_upload(
         if mirror.owned or in_part:
             return Outcome.DECLINED
         mirror.is_explicit |= want is not Want.HOOKED
-        on, stager = stream_for(context, nbytes, stream), store.backend.stager
+        on = stream_for(context, nbytes, stream)
         extent = Extent(mirror, span := (0, nbytes))
         if allocate(store, extent, nbytes, on, needed=not ptr, lendable=not ptr):
             allocation = extent.allocation

@@ -25,7 +25,7 @@ from memotable.resources import DriverResource
 
 def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
     """If this raises, a pointer is still the caller's."""
-    context = store.runtime.current()
+    context = store.backend.current()
     stream = context.resolve(stream)
     if context.framework.on_device(a) is not None:
         raise UnsupportedArrayError("the first argument must be the host array, not a device array")

@@ -318,7 +318,7 @@ class DeviceLRU:
             elif not collected:
                 collected = True
                 stages.collect()
-                context.runtime.sweep()
+                context.backend.sweep()
             elif self._await_others(extent.mirror):
                 collected = False
             elif self._in_use_bytes() + nbytes > limit:  # It is so even with nobody else at work.

@@ -16,6 +16,7 @@ from memotable.cache.owners import Owner, Plan
 from memotable.cache.routes import Route, routes
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
+from memotable.copy.staging import stager
 from memotable.copy.synchronous import new_like
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
@@ -129,9 +130,7 @@ class Request:
             if outcome is not Outcome.DONE and self._uploads:
                 if self.result is None and not self._ptr:
                     self.fill_in(
-                        *new_like(
-                            store.backend, self._context, self.layout, self._stream, store.resource
-                        )
+                        *new_like(self._context, self.layout, self._stream, store.resource)
                     )
                 self._send_directly(self._ptr)
                 count_uncached(store, self._context, self.layout.nbytes)
@@ -141,7 +140,7 @@ class Request:
 
     def _send_directly(self, ptr: int) -> None:
         plan = CopyPlan.whole(self._host, self.layout)
-        self._store.backend.stager.send(self._context, plan, ptr, self._stream)
+        stager.send(self._context, plan, ptr, self._stream)
 
     @property
     def _allowance(self) -> float:
@@ -313,17 +312,17 @@ class Request:
             return []
         if allowance < span[1] - span[0] and total(absent := monitor.valid.gaps(span)) > allowance:
             return absent
-        read_back = partial(results.read_back, self._store.backend, mirror, self._stream)
+        read_back = partial(results.read_back, mirror, self._stream)
         return monitor.check(span, self._mode, read_back, not self._uploads)
 
     def _deliver(self, mirror: Mirror, fill: Fill, ptr: int) -> None:
         """Fill a dense array. What found no room in the mirror is sent straight to it."""
-        route, backend, stream = self.route, self._store.backend, self._stream
+        route, stream = self.route, self._stream
         if route.gather is None:
             results.copy_range(mirror, route.span, fill.missing, ptr, stream)
             if fill.missing:
                 plan = CopyPlan(route.image, fill.missing)
-                backend.stager.send(self._context, plan, ptr - route.span[0], stream)
+                stager.send(self._context, plan, ptr - route.span[0], stream)
                 fill.sent += total(fill.missing)
             return
         if not fill.missing:
@@ -365,7 +364,7 @@ class Request:
             mirror.lru.touch(extent)
         if self._mode == "paranoid" and extent.nbytes:
             image = Image.of(self._host, self.layout)
-            self._expect(results.matches(self._store.backend, extent, image, whole, self._stream))
+            self._expect(results.matches(extent, image, whole, self._stream))
         return True
 
     def _derive(self, mirror: Mirror, fill: Fill) -> None:
@@ -400,10 +399,7 @@ class Request:
 
     def _audit(self, mirror: Mirror, skip: list[Span]) -> None:
         for start, stop, extent in () if skip else mirror.extents.within(self.route.span):
-            backend = self._store.backend
-            self._expect(
-                results.matches(backend, extent, mirror.image, (start, stop), self._stream)
-            )
+            self._expect(results.matches(extent, mirror.image, (start, stop), self._stream))
 
     def _expect(self, intact: bool) -> None:
         if not intact:

@@ -7,7 +7,7 @@ from memotable.cache.entry import Mirror
 from memotable.cache.extents import Extent
 from memotable.cache.routes import Route, widest
 from memotable.cache.store import Store
-from memotable.cuda.backend import Backend
+from memotable.copy.staging import stager
 from memotable.cuda.driver import Stream
 from memotable.detect.digest import pieces_of
 from memotable.host import Span
@@ -63,7 +63,7 @@ def gather(store: Store, mirror: Mirror, route: Route, dst: int, stream: Stream)
         joined.retire()
 
 
-def read_back(backend: Backend, mirror: Mirror, stream: Stream, pieces: list[Span]) -> list[bytes]:
+def read_back(mirror: Mirror, stream: Stream, pieces: list[Span]) -> list[bytes]:
     """The digests of the device's copy of some pieces of the mirror."""
     context = mirror.context
     found: dict[Span, bytes] = {}
@@ -77,19 +77,19 @@ def read_back(backend: Backend, mirror: Mirror, stream: Stream, pieces: list[Spa
             continue  # It no longer shows what was sent.
         # Our own stream never waits for the user's work.
         on = context.stream if extent.allocation.is_ready_on(context.stream) else stream
-        found.update(zip(some, _digests(backend, extent, some, on), strict=True))
+        found.update(zip(some, _digests(extent, some, on), strict=True))
     # A piece that lies in two extents gets a digest that nothing has, and so is sent again.
     return [found.get(piece, b"") for piece in pieces]
 
 
-def matches(backend: Backend, extent: Extent, image: Image, span: Span, stream: Stream) -> bool:
+def matches(extent: Extent, image: Image, span: Span, stream: Stream) -> bool:
     """Whether an extent holds a range of an image, once all work that could write to it is done."""
     pieces = pieces_of(image, [span])
     extent.allocation.follow_uses(stream)
-    return _digests(backend, extent, pieces, stream) == digest_pieces(image, pieces)
+    return _digests(extent, pieces, stream) == digest_pieces(image, pieces)
 
 
-def _digests(backend: Backend, extent: Extent, pieces: list[Span], stream: Stream) -> list[bytes]:
+def _digests(extent: Extent, pieces: list[Span], stream: Stream) -> list[bytes]:
     start, stop, base = pieces[0][0], pieces[-1][1], extent.base
-    job = backend.stager.digest_device, extent.mirror.context, pieces, base, stream
+    job = stager.digest_device, extent.mirror.context, pieces, base, stream
     return extent.allocation.read(stream, base + start, stop - start, *job)

@@ -18,8 +18,7 @@ from memotable.cache.stats import EVICTED, NEW, Stats, Waste, total
 from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.locks import short_lock, take, wait_for
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Device, Resource
 from memotable.detect.monitor import SMALL, Monitor
 from memotable.detect.registry import registry
@@ -58,7 +57,6 @@ class Store:
         self, backend: Backend, name: str | None, validate: str, resource: Resource | None
     ) -> None:
         self.backend = backend
-        self.runtime = backend.runtime
         self.name = f"table {next(_numbers)}" if name is None else name
         self.validate = validate
         self.resource = resource
@@ -96,7 +94,7 @@ class Store:
             device.caches = [*device.caches, lru]
 
     def resource_in(self, context: Context) -> Resource:
-        return default_resource(self.backend, context) if self.resource is None else self.resource
+        return default_resource(context) if self.resource is None else self.resource
 
     def giving_way(self, context: Context) -> GivingWay | None:
         """None unless entries in this context are to give way."""
@@ -111,7 +109,7 @@ class Store:
 
     def enforce_caps(self) -> None:
         """Evict idle entries until the table is within its caps on every device, if it can be."""
-        for context in list(self.runtime.contexts.values()) if self.caps else ():
+        for context in list(self.backend.contexts.values()) if self.caps else ():
             lru = self.lrus.get(context.device.ordinal)
             if lru is not None and lru.nbytes and context.check_alive():
                 with context:
@@ -131,7 +129,7 @@ class Store:
                         lru.released_at = added
 
     def _release_from(self, lru: DeviceLRU) -> bool:
-        contexts = [c for c in list(self.runtime.contexts.values()) if c.device is lru.device]
+        contexts = [c for c in list(self.backend.contexts.values()) if c.device is lru.device]
         done = [release_hook_entries(c, lru) for c in contexts if c.check_alive()]
         return all(done)
 

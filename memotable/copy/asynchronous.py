@@ -9,9 +9,10 @@ import numpy as np
 
 from memotable._native import loader
 from memotable.copy.pinning import pinned_array
+from memotable.copy.staging import stager
 from memotable.copy.staging.direct import queue_pinned, quiesce
 from memotable.copy.staging.pending import PendingCopy
-from memotable.copy.staging.pins import PinnedRef
+from memotable.copy.staging.pins import PinnedRef, pins_of
 from memotable.copy.synchronous import (
     Copy,
     copy_on_device,
@@ -22,10 +23,9 @@ from memotable.copy.synchronous import (
     source_context,
 )
 from memotable.copy.transfer import Transfer
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
+from memotable.cuda.backends import backend_for
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
-from memotable.cuda.selection import backend_for
 from memotable.detect.registry import registry
 from memotable.errors import BackendError
 from memotable.host import Array
@@ -51,9 +51,9 @@ def _falls_idle(context: Context, stream: Stream, nbytes: int) -> bool:
     return True
 
 
-def _pin(backend: Backend, context: Context, host: Array, worthwhile: bool) -> PinnedRef | None:
+def _pin(context: Context, host: Array, worthwhile: bool) -> PinnedRef | None:
     """A reference to the pin on `host`, which is made here if that is worthwhile and allowed."""
-    pins = backend.stager.pins
+    pins = pins_of(context.backend)
     if not worthwhile:
         return pins.borrow(extent(host))
     try:
@@ -69,7 +69,6 @@ def _most_of_owner(host: Array) -> bool:
 
 
 def _launch(
-    backend: Backend,
     context: Context,
     stream: Stream,
     keep: object,
@@ -80,7 +79,7 @@ def _launch(
 ) -> PendingCopy:
     try:
         queue()
-        return PendingCopy(backend.stager.pending, context, stream, keep, host, pin, on_complete)
+        return PendingCopy(context, stream, keep, host, pin, on_complete)
     except BaseException:
         if pin is not None:
             quiesce(context, stream.handle)
@@ -106,49 +105,47 @@ def upload_async(
         A `Transfer`, whose `array` may be used at once by work queued on `stream`.
     """
     backend = backend_for(backend, out, stream, a)
-    with backend.runtime.current() as context:
+    with backend.current() as context:
         stream = context.resolve(stream)
         if (source := context.framework.on_device(a)) is not None:
             result = copy_on_device(context, source, out, stream)
-            return Transfer(
-                PendingCopy(backend.stager.pending, context, stream, (source, result)), result
-            )
-        copy = plan_upload(backend, context, a, out, stream)
+            return Transfer(PendingCopy(context, stream, (source, result)), result)
+        copy = plan_upload(context, a, out, stream)
         layout, pin = copy.layout, None
         if not layout.nbytes or layout.plain:
-            pin = _pin(backend, context, copy.host, worthwhile=False)
+            pin = _pin(context, copy.host, worthwhile=False)
         # On an idle stream the engine has sent an array sooner than the driver could pin it.
         idle = pin is None and _falls_idle(context, stream, layout.nbytes)
         if pin is None and layout.plain and (not idle or loader.why_unavailable()):
             worthwhile = layout.nbytes >= _WORTH_PINNING and _most_of_owner(copy.host)
-            pin = _pin(backend, context, copy.host, worthwhile)
+            pin = _pin(context, copy.host, worthwhile)
 
         def queue() -> None:
             if pin is not None:
                 queue_pinned(context, pin.parts, copy.ptr, stream.handle, upload=True)
             elif idle:
-                send_whole(backend, context, copy.host, layout, copy.ptr, stream)
+                send_whole(context, copy.host, layout, copy.ptr, stream)
             else:
-                _stage_aside(backend, context, copy, stream)
+                _stage_aside(context, copy, stream)
             finish_upload(context, copy, stream)
 
         keep = copy.device, copy.result
-        return Transfer(_launch(backend, context, stream, keep, copy.host, pin, queue), copy.result)
+        return Transfer(_launch(context, stream, keep, copy.host, pin, queue), copy.result)
 
 
-def _stage_aside(backend: Backend, context: Context, copy: Copy, stream: Stream) -> None:
+def _stage_aside(context: Context, copy: Copy, stream: Stream) -> None:
     """Stage to a temporary on our own stream, since the ring must not wait behind the caller's."""
     layout = copy.layout
     plan = CopyPlan.whole(copy.host, layout)
     try:
         block = stages.allocate(
-            context, default_resource(backend, context), layout.nbytes, context.stream, False
+            context, default_resource(context), layout.nbytes, context.stream, False
         )
     except MemoryError:  # blocking is better than failing
-        backend.stager.send(context, plan, copy.ptr, stream)
+        stager.send(context, plan, copy.ptr, stream)
         return
     try:
-        backend.stager.send(context, plan, block.ptr, context.stream)
+        stager.send(context, plan, block.ptr, context.stream)
         block.note_write(context.stream)
         block.record_stream(stream)
         context.driver.copy_on_device(copy.ptr, block.ptr, layout.nbytes, stream.handle)
@@ -178,21 +175,21 @@ def download_async(
     backend = backend_for(backend, d, stream)
     with source_context(backend, d) as context:
         stream = context.resolve(stream)
-        copy = plan_download(backend, context, d, out, stream)
+        copy = plan_download(context, d, out, stream)
         layout, host = copy.layout, copy.host
         landing, pin = host, None
         if layout.dense or not layout.nbytes:
-            pin = _pin(backend, context, host, bool(layout.nbytes) and _most_of_owner(host))
+            pin = _pin(context, host, bool(layout.nbytes) and _most_of_owner(host))
         if pin is None:
             try:
-                landing = pinned_array(backend, context, layout.shape, layout.dtype, layout.order)
-                pin = _pin(backend, context, landing, False)
+                landing = pinned_array(context, layout.shape, layout.dtype, layout.order)
+                pin = _pin(context, landing, False)
             except BackendError:
                 pass
 
         def queue() -> None:
             if pin is None:  # Nothing can be pinned, so this download blocks.
-                backend.stager.fetch(context, Image.of(host, layout), copy.ptr, stream)
+                stager.fetch(context, Image.of(host, layout), copy.ptr, stream)
             else:
                 queue_pinned(context, pin.parts, copy.ptr, stream.handle, upload=False)
             if out is not None:
@@ -205,7 +202,7 @@ def download_async(
             functools.partial(_land, place, staged, out is not None) if host.size else None
         )
         keep = d, copy.device
-        pending = _launch(backend, context, stream, keep, host, pin, queue, on_complete)
+        pending = _launch(context, stream, keep, host, pin, queue, on_complete)
         return Transfer(pending, copy.result)
 
 

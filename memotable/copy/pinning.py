@@ -10,10 +10,9 @@ import numpy as np
 
 from memotable.concurrency.interrupts import Guard, reraise_interrupt
 from memotable.concurrency.reaper import reaper
-from memotable.copy.staging.pins import PinnedRef
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
-from memotable.cuda.selection import backend_for
+from memotable.copy.staging.pins import PinnedRef, pins_of
+from memotable.cuda.backends import backend_for
+from memotable.cuda.context import Backend, Context
 from memotable.errors import BackendError, UnsupportedArrayError
 from memotable.host import Array, Span
 from memotable.host.memory import aligned_bytes, extent
@@ -44,14 +43,14 @@ def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextMana
     def enter() -> T:
         nonlocal span, pin
         a = given.pop()
-        context = backend.runtime.current()
+        context = backend.current()
         if context.framework.on_device(a) is not None or isinstance(a, list | tuple | int | float):
             kind = type(a).__name__
             raise UnsupportedArrayError(f"only host arrays can be pinned, not this {kind}")
         array = as_host_array(unmasked(a))
         span = extent(array)
         try:
-            pin = backend.stager.pins.acquire(context, array)
+            pin = pins_of(backend).acquire(context, array)
         except BackendError as error:
             message = f"cannot page-lock this array, so its copies will be staged: {error}"
             warnings.warn(f"memotable: {message}", RuntimeWarning, stacklevel=4)
@@ -59,7 +58,7 @@ def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextMana
 
     def leave() -> None:
         try:
-            for pending in filter(lambda copy: copy.uses(span, pin), list(backend.stager.pending)):
+            for pending in filter(lambda copy: copy.uses(span, pin), list(backend.pending_copies)):
                 pending.settle(wait=True)
         finally:
             if pin is not None:
@@ -86,10 +85,10 @@ def empty_pinned(
         BackendError: The driver refuses to lock the memory.
     """
     backend = backend_for(backend)
-    return pinned_array(backend, backend.runtime.current(), shape, dtype, order)
+    return pinned_array(backend.current(), shape, dtype, order)
 
 
-def pinned_array(backend: Backend, context: Context, shape: Any, dtype: Any, order: Any) -> Array:
+def pinned_array(context: Context, shape: Any, dtype: Any, order: Any) -> Array:
     dtype = np.dtype(dtype)
     shape = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
     if dtype.hasobject:
@@ -107,6 +106,6 @@ def pinned_array(backend: Backend, context: Context, shape: Any, dtype: Any, ord
         raise MemoryError(f"cannot map {nbytes} bytes of host memory: {error}") from error
     # Views lead to `front` and stop there, so it dies with the last of them. `memory` lives on.
     front = np.frombuffer(memory.data, np.uint8)
-    pin = backend.stager.pins.acquire(context, memory)
+    pin = pins_of(context.backend).acquire(context, memory)
     reaper.finalize(front, id, pin)  # The reaper then drops the reference, which unpins.
     return np.ndarray(shape, dtype, front, order=order)

@@ -12,13 +12,13 @@ from memotable.copy.arguments import (
     device_array,
     host_destination,
 )
+from memotable.copy.staging import stager
 from memotable.copy.staging.pending import PendingCopy
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
+from memotable.cuda.backends import backend_for
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
-from memotable.cuda.selection import backend_for
 from memotable.detect.registry import registry
 from memotable.host import Array
 from memotable.host.image import CopyPlan, Image
@@ -39,17 +39,14 @@ class Copy(NamedTuple):
     result: Any  # the destination, as the caller gets it
 
 
-def send_whole(
-    backend: Backend, context: Context, a: Array, layout: Layout, ptr: int, stream: Stream
-) -> None:
+def send_whole(context: Context, a: Array, layout: Layout, ptr: int, stream: Stream) -> None:
     if layout.plain:
-        backend.stager.send_bytes(context, address(a), layout.nbytes, ptr, stream)
+        stager.send_bytes(context, address(a), layout.nbytes, ptr, stream)
     else:
-        backend.stager.send(context, CopyPlan.whole(a, layout), ptr, stream)
+        stager.send(context, CopyPlan.whole(a, layout), ptr, stream)
 
 
 def send_new(
-    backend: Backend,
     context: Context,
     a: Array,
     layout: Layout,
@@ -57,9 +54,9 @@ def send_new(
     resource: Resource | None = None,
 ) -> DeviceArray:
     """Upload to a new private array."""
-    array, ptr = new_like(backend, context, layout, stream, resource)
+    array, ptr = new_like(context, layout, stream, resource)
     try:
-        send_whole(backend, context, a, layout, ptr, stream)
+        send_whole(context, a, layout, ptr, stream)
     except BaseException:
         del array  # or the traceback would keep the allocation
         raise
@@ -67,7 +64,6 @@ def send_new(
 
 
 def new_like(
-    backend: Backend,
     context: Context,
     layout: Layout,
     stream: Stream,
@@ -84,7 +80,7 @@ def new_like(
         return stages.retry_with_reclaim(
             context, layout.nbytes, lambda: framework.library_empty(*form, stream)
         )
-    resource = default_resource(backend, context) if resource is None else resource
+    resource = default_resource(context) if resource is None else resource
     block = stages.allocate(context, resource, layout.nbytes, stream)
     try:
         return framework.wrap(block.ptr, *form, block.lend(), context.info.device, True), block.ptr
@@ -93,11 +89,11 @@ def new_like(
 
 
 def dense_copy(
-    backend: Backend, context: Context, source: DeviceArray, order: Order, stream: Stream
+    context: Context, source: DeviceArray, order: Order, stream: Stream
 ) -> tuple[DeviceArray, int]:
     """A dense array with the very bytes of a device array's elements, and its pointer."""
     source = as_native(source)
-    dense, ptr = new_like(backend, context, Layout(source, source.dtype, order), stream)
+    dense, ptr = new_like(context, Layout(source, source.dtype, order), stream)
     assign(context, dense, source, stream)
     return dense, ptr
 
@@ -115,15 +111,15 @@ def _device_destination(
     return target, view
 
 
-def plan_upload(backend: Backend, context: Context, a: Any, out: Any, stream: Stream) -> Copy:
+def plan_upload(context: Context, a: Any, out: Any, stream: Stream) -> Copy:
     host = as_host_array(a)
     layout = Layout.of(host, None, order_for(a, None))
     if out is None:
-        array, ptr = new_like(backend, context, layout, stream)
+        array, ptr = new_like(context, layout, stream)
         return Copy(layout, host, array, ptr, array)
     target, view = _device_destination(context, out, host.shape, layout.dtype)
     if view.order is None:
-        return Copy(layout, host, *new_like(backend, context, layout, stream), out)
+        return Copy(layout, host, *new_like(context, layout, stream), out)
     return Copy(Layout(host, layout.dtype, view.order), host, target, view.ptr, out)
 
 
@@ -160,32 +156,32 @@ def upload(
         `out`, or a new device array that is the caller's own.
     """
     backend = backend_for(backend, out, stream, a)
-    context = backend.runtime.current()
+    context = backend.current()
     stream = context.resolve(stream)
     source = context.framework.on_device(a)
     if out is None:
         if source is not None:
             return source
         host = a if type(a) is np.ndarray else as_host_array(a)
-        return send_new(backend, context, host, Layout.of(host, None, order_for(a, None)), stream)
+        return send_new(context, host, Layout.of(host, None, order_for(a, None)), stream)
     if source is not None:
         copy_on_device(context, source, out, stream)
     else:
-        copy = plan_upload(backend, context, a, out, stream)
-        send_whole(backend, context, copy.host, copy.layout, copy.ptr, stream)
+        copy = plan_upload(context, a, out, stream)
+        send_whole(context, copy.host, copy.layout, copy.ptr, stream)
         finish_upload(context, copy, stream)
     # This keeps both arrays alive, since their allocators know nothing of the stream.
-    PendingCopy(backend.stager.pending, context, stream, (source, out))
+    PendingCopy(context, stream, (source, out))
     return out
 
 
 def source_context(backend: Backend, d: Any) -> Context:
     """A context on `d`'s device, which need not be the current one."""
-    context = backend.runtime.current()
-    return context.runtime.on_device(device_array(context, d, "d")[1].device)
+    context = backend.current()
+    return context.backend.on_device(device_array(context, d, "d")[1].device)
 
 
-def plan_download(backend: Backend, context: Context, d: Any, out: Any, stream: Stream) -> Copy:
+def plan_download(context: Context, d: Any, out: Any, stream: Stream) -> Copy:
     source, view = device_array(context, d, "d")
     order = view.order or "C"
     if out is None:
@@ -195,7 +191,7 @@ def plan_download(backend: Backend, context: Context, d: Any, out: Any, stream: 
     layout = Layout(host, source.dtype, order)
     if view.order is not None:
         return Copy(layout, host, source, view.ptr, out)
-    return Copy(layout, host, *dense_copy(backend, context, source, order, stream), out)
+    return Copy(layout, host, *dense_copy(context, source, order, stream), out)
 
 
 def download(
@@ -213,20 +209,20 @@ def download(
         `out`, or a new NumPy array in `d`'s order.
     """
     backend = backend_for(backend, d, stream)
-    context = backend.runtime.current()
+    context = backend.current()
     source, view = device_array(context, d, "d")
     if out is None and view.order is not None and view.device == context.info.device:
         check_dtype(source.dtype)
         new: Array = np.empty(source.shape, source.dtype, view.order)
         image = Image.of_bytes(start := address(new), start + new.nbytes)
-        backend.stager.fetch(context, image, view.ptr, context.resolve(stream))
+        stager.fetch(context, image, view.ptr, context.resolve(stream))
         return new
-    with context.runtime.on_device(view.device) as context:
+    with context.backend.on_device(view.device) as context:
         stream = context.resolve(stream)
-        copy = plan_download(backend, context, d, out, stream)
+        copy = plan_download(context, d, out, stream)
         try:
             image = Image.of(copy.host, copy.layout)
-            backend.stager.fetch(context, image, copy.ptr, stream)
+            stager.fetch(context, image, copy.ptr, stream)
         finally:
             if out is not None:
                 registry.note_written(copy.host)

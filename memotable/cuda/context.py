@@ -1,28 +1,29 @@
-"""The contexts that memotable has been used in, and whether they still live."""
+"""A backend, the contexts that it has been used in, and whether they still live."""
 
 import contextlib
 import gc
-from collections.abc import Callable
+import sys
 from typing import Any
 
 from memotable import tracing
 from memotable.concurrency.interrupts import Reentrant
 from memotable.concurrency.locks import short_lock
 from memotable.concurrency.reaper import reaper
+from memotable.concurrency.weak import OrderedWeakSet
 from memotable.cuda.device import Device
 from memotable.cuda.driver import LEGACY, PER_THREAD, ContextInfo, Driver, Event, Stream
 from memotable.cuda.framework import Framework
 from memotable.cuda.streams import handle_of
-from memotable.errors import MemoTableError, OutOfMemoryError
+from memotable.errors import BackendError, MemoTableError, OutOfMemoryError
 
 
 class Context(Reentrant):
     """`with context:` makes it current, and keeps our calls from breaking a graph capture."""
 
-    def __init__(self, runtime: "Runtime", info: ContextInfo, device: Device) -> None:
-        self.runtime = runtime
-        self.driver = runtime.driver
-        self.framework = runtime.framework
+    def __init__(self, backend: "Backend", info: ContextInfo, device: Device) -> None:
+        self.backend = backend
+        self.driver = backend.driver
+        self.framework = backend.framework
         self.info = info
         self.id = info.id
         self.primary = info.primary
@@ -52,9 +53,9 @@ class Context(Reentrant):
         if not self.dead and not self.driver.is_alive(self.info):
             try:
                 self.dead = True
-                reaper.defer(self.runtime.forget_context, self)
+                reaper.defer(self.backend.forget_context, self)
             except BaseException:
-                reaper.defer(self.runtime.forget_context, self)
+                reaper.defer(self.backend.forget_context, self)
                 raise
         return not self.dead
 
@@ -123,16 +124,39 @@ class Context(Reentrant):
             del self.deferred[key]
 
 
-class Runtime:
-    """The devices and contexts of one driver that memotable has been used in."""
+class Backend:
+    """A driver and an array library, with the devices and contexts that they have been used in.
+
+    `name`, `xp` and `create_stream` are public.
+    """
 
     def __init__(self, driver: Driver, framework: Framework) -> None:
+        _check_gil()
+        self.name = driver.name
         self.driver = driver
         self.framework = framework
-        self.contexts: dict[int, Context] = {}
-        self.devices: dict[int, Device] = {}
-        # Before an allocation fails for good, each of these is asked to let go of what it keeps.
-        self.reclaim_hooks: list[Callable[[Device], None]] = []
+        self.contexts: dict[int, Context] = {}  # By id.
+        self.devices: dict[int, Device] = {}  # By ordinal.
+        # `copy/staging/` keeps its state here: the copies in flight, and the pins on host memory.
+        self.pending_copies: dict[Any, None] = {}
+        self.pins: Any = None
+        _backends.add(self)
+
+    @property
+    def xp(self) -> Any:
+        """The module of this backend's device arrays: `cupy`, or `numpy` on the emulator."""
+        return self.framework.xp
+
+    def create_stream(self) -> Any:
+        """Return a new non-blocking stream in the current context.
+
+        It has `ptr`, `done` and `synchronize()`, and is the current stream inside a `with` block.
+        """
+        return self.framework.create_stream()
+
+    def mem_info(self) -> tuple[int, int]:
+        """The free and total bytes of the current device."""
+        return self.driver.mem_info()
 
     def current(self) -> Context:
         """The calling thread's context. Every public call starts here."""
@@ -217,3 +241,18 @@ class Runtime:
 
 
 _registering = short_lock()
+_backends: OrderedWeakSet[Backend] = OrderedWeakSet()
+
+
+def _check_gil() -> None:
+    """Ownership relies on threads switching only where a signal handler could run."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise BackendError(
+            "memotable needs the GIL, and this free-threaded Python runs without it: start it "
+            "with PYTHON_GIL=1 or -X gil=1, or use a standard build"
+        )
+
+
+def all_backends() -> list[Backend]:
+    """Oldest first."""
+    return list(_backends)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from memotable.concurrency.interrupts import ignoring
-from memotable.cuda.context import Context, Runtime
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Device, in_cupy_pool
 from memotable.cuda.driver import Driver
 from memotable.diagnostics.inventory import Inventory
@@ -30,38 +30,38 @@ class _Extents:
 
 
 def describe_devices(
-    runtime: Runtime, idle: Collection[Block], inventory: Inventory
+    backend: Backend, idle: Collection[Block], inventory: Inventory
 ) -> list[dict[str, Any]]:
     """The current device, and each that memotable or a library holds memory on.
 
     `idle` are the idle entries' blocks. The libraries' caches are added to `inventory`.
     """
-    inventory.add_pinned(runtime.framework.libraries)
+    inventory.add_pinned(backend.framework.libraries)
     try:
-        runtime.current()
+        backend.current()
     except MemoryError:  # taking note of a new context needs a byte, and the device is full
-        if not runtime.devices:
-            return [_describe_unused(runtime, inventory)]
+        if not backend.devices:
+            return [_describe_unused(backend, inventory)]
     in_use: set[int] = set()
-    for library in runtime.framework.libraries:
+    for library in backend.framework.libraries:
         with ignoring(Exception):  # Some of these come from private interfaces.
             in_use.update(library.devices())
     records = []
-    for ordinal in sorted({*runtime.devices, *in_use}):
-        device = runtime.devices.get(ordinal)
-        contexts = [c for c in list(runtime.contexts.values()) if c.device is device and not c.dead]
+    for ordinal in sorted({*backend.devices, *in_use}):
+        device = backend.devices.get(ordinal)
+        contexts = [c for c in list(backend.contexts.values()) if c.device is device and not c.dead]
         contexts.sort(key=lambda context: (not context.primary, context.id))
         if contexts or (device is not None and device.blocks):
-            with contexts[0] if contexts else runtime.primary(ordinal) as current:
+            with contexts[0] if contexts else backend.primary(ordinal) as current:
                 records.append(_describe(current, contexts, idle, inventory))
         elif ordinal in in_use:  # Otherwise asking would start a context, of hundreds of MiB.
-            with runtime.driver.pushed(runtime.driver.primary_handle(ordinal)):
-                records.append(_describe_unused(runtime, inventory))
+            with backend.driver.pushed(backend.driver.primary_handle(ordinal)):
+                records.append(_describe_unused(backend, inventory))
     return records
 
 
-def _describe_unused(runtime: Runtime, inventory: Inventory) -> dict[str, Any]:
-    driver, framework = runtime.driver, runtime.framework
+def _describe_unused(backend: Backend, inventory: Inventory) -> dict[str, Any]:
+    driver, framework = backend.driver, backend.framework
     with driver.relaxed():
         ordinal = driver.current_device()
         inventory.add_device(framework.libraries, ordinal)

@@ -12,8 +12,8 @@ import psutil
 from memotable.cache.entry import Mirror
 from memotable.cache.stats import Stats, format_site, total
 from memotable.cache.store import Store, open_stores
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Runtime
+from memotable.copy.staging.pins import pins_of
+from memotable.cuda.context import Backend
 from memotable.detect.registry import registry
 from memotable.diagnostics.accounts import describe_devices
 from memotable.diagnostics.blame import blame
@@ -46,11 +46,10 @@ def gather(backends: list[Backend], only: list[Store] | None, seconds: float | N
 
     `seconds` is the time that the holder search may take. None skips it.
     """
-    runtimes = [backend.runtime for backend in backends]
-    for runtime in runtimes:
-        runtime.driver.refuse_if_forked()
-        runtime.sweep()
-    everyone = [store for store in open_stores() if store.runtime in runtimes]
+    for backend in backends:
+        backend.driver.refuse_if_forked()
+        backend.sweep()
+    everyone = [store for store in open_stores() if store.backend in backends]
     stores = everyone if only is None else only
     entries = {store: store.entries() for store in (*everyone, *stores)}
     idle = {
@@ -61,8 +60,8 @@ def gather(backends: list[Backend], only: list[Store] | None, seconds: float | N
         if (block := extent.block) and not extent.in_use
     }
     inventory = Inventory()
-    devices = [each for r in runtimes for each in describe_devices(r, idle, inventory)]
-    blocks = [b for r in runtimes for d in list(r.devices.values()) for b in list(d.blocks)]
+    devices = [each for r in backends for each in describe_devices(r, idle, inventory)]
+    blocks = [b for r in backends for d in list(r.devices.values()) for b in list(d.blocks)]
     rows = [row for store in stores for row in _entry_rows(store, entries[store], idle)]
     rows += [_detached_row(b) for b in blocks if b.state is State.DETACHED and b.nbytes]
     rows.sort(key=lambda row: -row.data["nbytes"])
@@ -83,8 +82,8 @@ def gather(backends: list[Backend], only: list[Store] | None, seconds: float | N
         "entries": [row.data for row in rows],
         "waste": _waste(stores),
         "transfers": traffic.rows(),
-        "history": _history(runtimes),
-        "usage": _usage(runtimes),
+        "history": _history(backends),
+        "usage": _usage(backends),
         "caches": inventory.rows(),
         **searched,
     }
@@ -214,11 +213,11 @@ def _waste(stores: list[Store]) -> list[Data]:
     return sorted(wasteful, key=lambda line: -line["nbytes"])
 
 
-def _history(runtimes: list[Runtime]) -> list[Data]:
+def _history(backends: list[Backend]) -> list[Data]:
     histories = [
         [(when, device.ordinal, nbytes, event) for when, nbytes, event in list(device.history)]
-        for runtime in runtimes
-        for device in list(runtime.devices.values())
+        for backend in backends
+        for device in list(backend.devices.values())
     ]
     now = time.monotonic()
     return [
@@ -227,11 +226,11 @@ def _history(runtimes: list[Runtime]) -> list[Data]:
     ]
 
 
-def _usage(runtimes: list[Runtime]) -> list[Data]:
+def _usage(backends: list[Backend]) -> list[Data]:
     readings = [
         [(when, device.ordinal, nbytes) for when, nbytes in list(device.usage)]
-        for runtime in runtimes
-        for device in list(runtime.devices.values())
+        for backend in backends
+        for device in list(backend.devices.values())
     ]
     now = time.monotonic()
     return [
@@ -243,8 +242,8 @@ def _usage(runtimes: list[Runtime]) -> list[Data]:
 def _process(backends: list[Backend]) -> Data:
     return {
         "rss_bytes": psutil.Process().memory_info().rss,
-        "pinned_bytes": sum(backend.stager.pins.nbytes for backend in backends),
-        "staging_bytes": sum(backend.stager.nbytes for backend in backends),
+        "pinned_bytes": sum(pins_of(backend).nbytes for backend in backends),
+        "staging_bytes": sum(backend.driver.ring_bytes() for backend in backends),
     }
 
 

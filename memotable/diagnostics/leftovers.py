@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from memotable.cuda.backend import Backend
+from memotable.cuda.context import Backend
 from memotable.diagnostics import collector, summary
 from memotable.diagnostics.gather import gather
 from memotable.diagnostics.summary import Record, count, printable

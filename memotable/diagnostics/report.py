@@ -13,7 +13,7 @@ from memotable.diagnostics import collector
 
 if TYPE_CHECKING:
     from memotable.cache.store import Store
-    from memotable.cuda.backend import Backend
+    from memotable.cuda.context import Backend
 
 _SEARCH_SECONDS = 5.0
 _FORMS = {".txt": "__str__", ".json": "to_json", ".html": "to_html", ".htm": "to_html"}

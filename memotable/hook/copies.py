@@ -13,8 +13,9 @@ from memotable.cache.calls import fill
 from memotable.cache.counting import count_download, count_uncached
 from memotable.cache.store import Store
 from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.copy.staging import stager
 from memotable.copy.synchronous import send_whole
-from memotable.cuda.context import Context, Runtime
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
 from memotable.diagnostics.traffic import Direction, Reason, traffic
 from memotable.hook import rules
@@ -36,20 +37,20 @@ class DeclinedError(Exception):
         self.reason = reason
 
 
-def in_context(runtime: Runtime, device: int | None, work: Callable[[Context], T]) -> T:
+def in_context(backend: Backend, device: int | None, work: Callable[[Context], T]) -> T:
     """Run `work` in a device's primary context, by default the current device's.
 
     A thread that has no context is not given one: that could start a device that is not in use.
     """
-    driver = runtime.driver
+    driver = backend.driver
     if device is None or driver.current_handle():
-        context = runtime.current()
+        context = backend.current()
         if not context.primary:  # Each library has its own idea of what to do in such a context.
             raise DeclinedError
         if device is None or device == context.device.ordinal:
             return work(context)
     with driver.pushed(driver.primary_handle(device)):
-        return work(runtime.current())
+        return work(backend.current())
 
 
 def wait(context: Context, stream: Stream) -> None:
@@ -73,7 +74,7 @@ class Upload:
     def leave_to_library(self, device: int | None) -> DeclinedError:
         """Count an upload that is not to be cached as a miss, and give the error to raise."""
         store, nbytes = self.store, self._host.nbytes
-        in_context(store.runtime, device, lambda context: count_uncached(store, context, nbytes))
+        in_context(store.backend, device, lambda context: count_uncached(store, context, nbytes))
         return DeclinedError(self.reason or Reason.UNMATCHED)
 
     def refuse_pinned(self) -> None:
@@ -90,7 +91,7 @@ class Upload:
             self.spared = (nbytes - filled.sent) * host.nbytes // nbytes
             self.reason = self._copier.rules.note_cached(self._owner, nbytes, filled)
         else:
-            send_whole(store.backend, context, host, layout, ptr, stream)
+            send_whole(context, host, layout, ptr, stream)
             count_uncached(store, context, nbytes)
         if self._library.cap(context) is not None:
             store.enforce_caps()  # The library's own pool may just have grown.
@@ -125,7 +126,7 @@ def download(
 
 def fetch(store: Store, context: Context, host: Array, ptr: int, stream: Stream) -> None:
     """Return when the new array `host` has the values of the dense array at `ptr`."""
-    store.backend.stager.fetch(context, Image.of(host, Layout.of(host)), ptr, stream)
+    stager.fetch(context, Image.of(host, Layout.of(host)), ptr, stream)
     count_download(store, context, host.nbytes)
 
 

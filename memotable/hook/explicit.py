@@ -47,7 +47,7 @@ class HostArray(NamedTuple):
 
         try:
             if layout.nbytes:
-                in_context(store.runtime, device, work)
+                in_context(store.backend, device, work)
         except DeclinedError:
             raise MemoTableError(
                 "a context of your own is current, and this library works in the primary one: "

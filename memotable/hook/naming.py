@@ -54,7 +54,7 @@ class Listener:
         try:
             if (store := copier.open_store(self._library)) is None:
                 return _UNAVAILABLE
-            context = store.runtime.current()
+            context = store.backend.current()
             owner, bounds = self._find_owner(source) or (None, (0, 0))
             record = store.owners.get(id(owner))
             reason: Reason | None = None
@@ -87,7 +87,7 @@ class Listener:
             if context is None:
                 if why_left is not None or store is None or store.closed:
                     return
-                context = store.runtime.current()
+                context = store.backend.current()
                 (count_download if direction else count_uncached)(store, context, nbytes)
             if not direction and store is not None and library.cap(context) is not None:
                 store.enforce_caps()  # The library's own pool may just have grown.

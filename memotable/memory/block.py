@@ -214,7 +214,7 @@ class Block:
         resource, context = None if self.freed else self.resource, self.context
         if resource is not None and outlives_context(resource) and not context.driver.forked:
             if self.token() is None:
-                with context.runtime.primary(context.device.ordinal) as primary:
+                with context.backend.primary(context.device.ordinal) as primary:
                     self.free_on(primary.stream.handle)
             return
         if resource is not None:

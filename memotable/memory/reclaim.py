@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from memotable import tracing
 from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.context import Runtime
+from memotable.cuda.context import Backend
 from memotable.cuda.device import Cache, in_cupy_pool
 from memotable.errors import MemoTableError
 from memotable.libraries.memory import Library
@@ -106,19 +106,19 @@ def explained(result: Reclaimed, explain: Callable[[], Iterable[str]]) -> Reclai
 class _Pass:
     """One device's part. Its first readings are taken at once, before the collection."""
 
-    def __init__(self, runtime: Runtime, device: int | None) -> None:
-        runtime.driver.refuse_if_forked()
-        ordinal = None if device is None else runtime.check_device(device)
-        if not reaper.exclusively(self._measure, runtime, ordinal):
-            self._measure(runtime, ordinal)
+    def __init__(self, backend: Backend, device: int | None) -> None:
+        backend.driver.refuse_if_forked()
+        ordinal = None if device is None else backend.check_device(device)
+        if not reaper.exclusively(self._measure, backend, ordinal):
+            self._measure(backend, ordinal)
 
-    def _measure(self, runtime: Runtime, ordinal: int | None) -> None:
+    def _measure(self, backend: Backend, ordinal: int | None) -> None:
         # Finishing deferred work is part of the pass, so it must come after these readings.
-        self.context = runtime.on_device(ordinal, catch_up=False)
+        self.context = backend.on_device(ordinal, catch_up=False)
         self.device = self.context.device
         self.removed, self.released = self.device.entries_removed, self.device.released_bytes
         with self.context:
-            runtime.driver.synchronize_stream(self.context.stream.handle)  # Earlier frees end.
+            backend.driver.synchronize_stream(self.context.stream.handle)  # Earlier frees end.
             self.free, self.idle = self._free(), self._idle()
             self.foreign = self._foreign()
 
@@ -157,7 +157,7 @@ class _Pass:
         device = self.device
         caches = [cache for cache in device.caches if only is None or cache in only]
         with self.context:
-            self.context.runtime.sweep()  # Dead entries must not count as evictions.
+            self.context.backend.sweep()  # Dead entries must not count as evictions.
             if evict:
                 stages.evict(caches, math.inf)
             unpinned = self._release_extras(clear)
@@ -193,17 +193,17 @@ def _pinned_bytes(library: Library) -> int:
     return 0
 
 
-def tidy(runtime: Runtime) -> None:
+def tidy(backend: Backend) -> None:
     """Give back what closed tables have left in pools, on a backend that the figures leave out."""
     with contextlib.suppress(MemoTableError):  # The caller did not ask about this backend.
-        context = runtime.on_device(None)
+        context = backend.on_device(None)
         with context:
             stages.finish_frees(context)
             stages.trim(context)
 
 
 def reclaim(
-    runtimes: Sequence[Runtime],
+    backends: Sequence[Backend],
     only: Sequence[Cache] | None,
     evict: bool,
     need: int | str | None,
@@ -216,7 +216,7 @@ def reclaim(
     """
     wanted = parse_size(0 if need is None else need, "need")
     start = time.perf_counter()
-    passes = [_Pass(runtime, device) for runtime in runtimes]
+    passes = [_Pass(backend, device) for backend in backends]
     stages.collect()
     results = [p.finish(only, evict, wanted.of(p.device.total), caches, start) for p in passes]
     # There are several only where tests have made emulators of their own.

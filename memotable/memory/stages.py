@@ -36,7 +36,7 @@ def collect() -> None:
 
 
 def live_contexts(context: Context) -> list[Context]:
-    contexts = list(context.runtime.contexts.values())
+    contexts = list(context.backend.contexts.values())
     return [c for c in contexts if c.device is context.device and c.check_alive()]
 
 
@@ -47,7 +47,7 @@ def _capturing(context: Context) -> bool:
 def finish_frees(context: Context) -> None:
     """Wait for the work that pending frees on this device are waiting for, and free them."""
     # The waits are outside the reaper's lock, which other threads' calls need meanwhile.
-    context.runtime.sweep()
+    context.backend.sweep()
     for other in live_contexts(context):
         # Only this can tell that a borrowed stream is done, and it would break a capture.
         if other.deferred and not _capturing(context):
@@ -74,6 +74,14 @@ def _wait_for_deferred(context: Context) -> None:
         for key, blocks in deferred.items():
             reaper.exclusively(context.resume, key, None, blocks)
     reaper.drain()
+
+
+def _wait_for_copies(context: Context) -> None:
+    """A copy in flight keeps its device array, even one that its caller has dropped."""
+    for copy in list(context.backend.pending_copies):
+        if copy.context.device is context.device:
+            with context.driver.best_effort():
+                copy.settle(wait=True)
 
 
 def trim(context: Context) -> None:
@@ -135,7 +143,7 @@ def _stages(context: Context, refusal: Refusal, thorough: bool) -> Iterator[None
                 return
             yield from settle()
 
-    context.runtime.sweep()
+    context.backend.sweep()
     yield
     trim(context)
     yield
@@ -143,8 +151,7 @@ def _stages(context: Context, refusal: Refusal, thorough: bool) -> Iterator[None
     yield from settle()
     yield from evictions()
     if thorough:
-        for hook in context.runtime.reclaim_hooks:
-            hook(context.device)
+        _wait_for_copies(context)
         collect()
         yield from settle()
         yield from trim_others()

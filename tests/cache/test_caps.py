@@ -71,7 +71,7 @@ def test_each_device_is_asked_about_in_its_own_context(emulator):
         caps, xs = [None, None], arrays(4)
         store_of(table).caps.append(cap)
         for device in 0, 1:
-            with emulator.runtime.primary(device):
+            with emulator.primary(device):
                 for x in xs:
                     table.asarray(x)
         caps[:] = SIZE, 3 * SIZE

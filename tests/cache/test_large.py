@@ -27,7 +27,7 @@ def extra_host_memory_is_capped(table):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    ring = table.backend.stager.nbytes
+    ring = table.backend.driver.ring_bytes()
     assert ring > 0 or loader.why_unavailable()
     assert peak + ring <= 256 * MiB
 

@@ -25,9 +25,9 @@ from memotable.memory.allocation import Allocation, LostError
 def prepared(table, a, how):
     """A call that copies `a` to a new device array, as the hook's do, and that array."""
     store, layout = store_of(table), Layout.of(a)
-    context = store.runtime.current()
+    context = store.backend.current()
     stream = context.resolve(None)
-    out, ptr = new_like(store.backend, context, layout, stream)
+    out, ptr = new_like(context, layout, stream)
     if how == "fill_bytes":
         arguments = store, context, *owner_of(a), address(a), a.nbytes, ptr, stream
         return lambda: calls.fill_bytes(*arguments), out
@@ -51,16 +51,22 @@ def plan(table, a, how):
     assert [is_hit(table, a, how) for _ in range(4)][1:] == [True] * 3
 
 
+BELOW = tuple(
+    f"memotable.{name}"
+    for name in ("cuda.driver", "cuda.libcuda", "cuda.emulator", "libraries.cupy.framework")
+)
+
+
 def python_calls(call):
     """Those in the package, apart from the driver and the array library."""
     seen = []
 
     def note(frame, event, _):
         module = frame.f_globals.get("__name__", "")
-        is_below = module.startswith(("memotable.cuda.", "memotable.libraries.cupy.framework"))
+        is_below = module.startswith(BELOW)
         if event == "call" and module.startswith("memotable.") and not is_below:
             caller = frame.f_back.f_globals["__name__"]
-            if not caller.startswith(("memotable.cuda.emulator", "memotable.frameworks")):
+            if not caller.startswith(BELOW[2:]):
                 seen.append(frame.f_code.co_qualname)
 
     with no_gc():

@@ -288,7 +288,7 @@ def test_copies_on_borrowed_streams_strand_no_memory(emulator):
             out = table.asarray(x, stream=stream.ptr)
             same(out, x)
         [mirror] = table._store.entries()
-        blocks = emulator.runtime.devices[0].blocks
+        blocks = emulator.devices[0].blocks
         assert len(mirror.owned) == 1
         assert len(blocks) <= 1 + 20  # Only the results wait for their streams.
 

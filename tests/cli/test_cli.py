@@ -334,7 +334,7 @@ def test_the_device_is_not_touched_unless_the_program_does(python, write):
     code = """
         import memotable
         backend = memotable.default_table().backend
-        print(backend.runtime.contexts)
+        print(backend.contexts)
         backend.driver.context_id = backend.mem_info = backend.driver.device_count = None
     """
     write("s.py", code)
@@ -344,8 +344,8 @@ def test_the_device_is_not_touched_unless_the_program_does(python, write):
 
 def test_no_backend_starts_until_the_program_needs_one(python, write):
     code = """
-        import memotable.cuda.selection
-        print(memotable.cuda.selection.started_default(), memotable.default_table().limit)
+        import memotable.cuda.backends
+        print(memotable.cuda.backends.started_default(), memotable.default_table().limit)
         memotable.default_table().close()
         print(memotable.default_table().limit)
     """

@@ -214,7 +214,7 @@ def test_a_lent_entry_stays_until_its_array_has_gone():
         assert (try_to_allocate(250 * MiB), free_as_seen()) == (OUT_OF_MEMORY, FREE - 16 * MiB)
         assert np.array_equal(d.get(), x)
         del d
-        with backend.runtime.current() as context:
+        with backend.current() as context:
             store.giving_way(context).look()
         assert (try_to_allocate(250 * MiB), len(table)) == (0, 0)
     """)
@@ -242,7 +242,7 @@ def test_the_release_gives_the_driver_the_hooks_entries(native):
 
 def test_a_read_takes_one_python_call_and_one_event():
     run("""
-        xs, context = cached(1), backend.runtime.current()
+        xs, context = cached(1), backend.current()
         [[extent]] = [mirror.owned for mirror in store.entries()]
         stream, calls = context.resolve(cu.new("cuStreamCreate", 1)), []
         with reaper.lock:
@@ -261,7 +261,7 @@ def test_no_interrupt_leaves_a_block_taken():
         import contextlib, itertools
         from signals import Striker, Timeout
 
-        context = backend.runtime.current()
+        context = backend.current()
         for point in itertools.count():
             xs, passed = cached(1, 2 * MiB), itertools.count()
             [[extent]] = [mirror.owned for mirror in store.entries()]
@@ -279,7 +279,7 @@ def test_no_interrupt_leaves_a_block_taken():
 
 def test_an_allocation_waits_a_moment_for_a_block_in_use_and_then_gives_up():
     run("""
-        xs, context = cached(1), backend.runtime.current()
+        xs, context = cached(1), backend.current()
         [[extent]] = [mirror.owned for mirror in store.entries()]
         result = extent.allocation.read(context.stream, 0, 0, try_to_allocate, 250 * MiB)
         assert (result, len(table)) == (OUT_OF_MEMORY, 1)

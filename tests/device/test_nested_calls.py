@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SI
 
 
 def frees_on_a_borrowed_stream(gpu, table):
-    context, stream = gpu.runtime.current(), gpu.create_stream()
+    context, stream = gpu.backend.current(), gpu.create_stream()
     results = [table.shared(random(KiB), stream=stream.ptr) for _ in range(4)]
     table.clear()
 
@@ -69,7 +69,7 @@ def eviction_under_a_limit_of_zero(gpu, table):
 
 
 def allocation_by_a_library(gpu, table):
-    scope = Scope(gpu.runtime, store_of(table).resource_in(gpu.runtime.current()))
+    scope = Scope(gpu.backend, store_of(table).resource_in(gpu.backend.current()))
     leases = [scope.lend(KiB) for _ in range(3)]
     leases.clear()
     return lambda: scope.lend(KiB), scope.close
@@ -139,7 +139,7 @@ def test_a_call_may_start_anywhere_inside_another(scene):
 
 def test_a_task_that_is_submitted_while_it_runs_is_run_again(emulator):
     class Task:
-        context, runs = emulator.runtime.current(), 0
+        context, runs = emulator.current(), 0
 
         def advance(self):
             self.runs += 1

@@ -18,6 +18,7 @@ import memotable
 from memotable.concurrency.interrupts import Guard, ignoring
 from memotable.concurrency.locks import Rank, may_wait_for, new_lock, short_lock
 from memotable.concurrency.reaper import reaper
+from memotable.copy.staging.pins import pins_of
 from memotable.host.tokens import token_of
 from memotable.memory import stages
 from memotable.memory.block import State
@@ -25,7 +26,7 @@ from memotable.resources import PoolResource
 
 
 def allocate(emulator, stream=None):
-    context = emulator.runtime.current()
+    context = emulator.current()
     return stages.allocate(context, PoolResource(emulator), KiB, context.resolve(stream))
 
 
@@ -61,7 +62,7 @@ def test_a_dropped_pin_keeps_its_memory_until_it_is_unpinned(backend):
     a, seen = random(MiB), []
     start = a.ctypes.data
     with no_daemon():
-        pin = backend.stager.pins.acquire(backend.runtime.current(), a)
+        pin = pins_of(backend).acquire(backend.current(), a)
         weakref.finalize(token_of(a), lambda: seen.append(backend.driver.pinned_span(start)))
         del a, pin
         assert backend.driver.pinned_span(start)
@@ -70,9 +71,9 @@ def test_a_dropped_pin_keeps_its_memory_until_it_is_unpinned(backend):
 
 
 def test_a_pin_that_is_shared_again_before_the_reaper_comes_stays(emulator):
-    a, pins = random(MiB), emulator.stager.pins
+    a, pins = random(MiB), pins_of(emulator)
     with no_daemon():
-        pins.acquire(emulator.runtime.current(), a)
+        pins.acquire(emulator.current(), a)
         again = pins.borrow((a.ctypes.data, a.ctypes.data + 1))
         reaper.drain()
     assert is_pinned(emulator, a)

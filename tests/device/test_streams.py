@@ -200,7 +200,7 @@ def test_a_release_beside_a_held_stream_blocks_no_launch(table, controls):
     counter += 1  # loads the kernel
     table.reclaim()
     assert same(table.shared(x, stream=free), x)
-    device = table.backend.runtime.current().device
+    device = table.backend.current().device
     released = device.released_bytes
     with no_gc(), controls.hold(busy):
         del x
@@ -261,12 +261,12 @@ def test_an_external_stream_may_be_destroyed_before_its_blocks_go(table, monkeyp
     cu.cuStreamDestroy(handle)
     del x, d
     table.reclaim()
-    assert (touched, table.backend.runtime.current().deferred) == ([], {})
+    assert (touched, table.backend.current().deferred) == ([], {})
 
 
 @pytest.mark.cuda
 def test_cupys_and_pytorchs_own_streams_are_trusted(backend):
-    context, own = backend.runtime.current(), backend.create_stream()
+    context, own = backend.current(), backend.create_stream()
     pooled = pytest.importorskip("torch").cuda.Stream()
     wrapped = map(backend.xp.cuda.Stream.from_external, (own, pooled))
     assert [context.resolve(s).borrowed for s in (own, pooled, *wrapped)] == [False] * 4

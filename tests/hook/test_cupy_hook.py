@@ -163,7 +163,7 @@ def test_an_allocator_does_not_climb_the_ladder_inside_a_climb(small):
             allocate()
         alone = len(attempts)
         with pytest.raises(MemoryError):
-            stages.retry_with_reclaim(table.backend.runtime.current(), 15 * MiB, allocate)
+            stages.retry_with_reclaim(table.backend.current(), 15 * MiB, allocate)
     table.backend.driver.free(ballast)
     assert 2 < len(attempts) - alone <= alone
 
@@ -223,7 +223,7 @@ def test_emptying_a_pool_releases_the_hooks_entries_but_reclaim_does_not(hooked,
     pool = getattr(cupy.cuda, kind)
     by_hook, explicit = random(MiB), random(MiB, seed=1)
     cupy.asarray(by_hook), cupy.asarray(by_hook), hooked.asarray(explicit)
-    for package, kept in ("memotable.frameworks", True), ("program", False):
+    for package, kept in ("memotable.libraries", True), ("program", False):
         with pytest.raises(TypeError):
             exec("pool.free_all_blocks(None)", {"__name__": package, "pool": pool})
         assert (by_hook in hooked, explicit in hooked) == (kept, True)

@@ -265,7 +265,7 @@ def test_an_interrupted_upload_has_ended_before_jax_gets_its_memory_back(
     hooked, table, monkeypatch, explicit
 ):
     driver, steps = table.backend.driver, []
-    own, synchronize = table.backend.runtime.current().stream.handle, driver.synchronize_stream
+    own, synchronize = table.backend.current().stream.handle, driver.synchronize_stream
 
     def interrupted(*args):
         steps.append("queued")

@@ -310,7 +310,7 @@ def test_the_hook_makes_no_call_that_the_driver_refuses():
         cu.cuInit(0)
         before = fake.errors()
         with memotable.install() as table:
-            table.backend.runtime.current()
+            table.backend.current()
             assert fake.errors() == before
             target = cuda.device_array_like(x)
             before = fake.errors()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import MiB, random
 
+from memotable.copy.staging import stager
 from memotable.diagnostics.traffic import Reason, traffic
 from memotable.hook import rules
 
@@ -166,7 +167,7 @@ def test_an_interrupt_is_not_taken_for_a_refusal(table, stock_calls, monkeypatch
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(table.backend.stager, "send_bytes", interrupt)
+    monkeypatch.setattr(stager, "send_bytes", interrupt)
     with pytest.raises(KeyboardInterrupt):
         upload(random(MiB))
     assert stock_calls == []

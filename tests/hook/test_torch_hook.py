@@ -534,7 +534,7 @@ def test_an_allocator_without_a_memory_fraction_sets_no_cap(table, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for name, function in ("_cuda_getDevice", int), ("_cuda_getMemoryFraction", refuse):
         monkeypatch.setattr(torch._C, name, function, raising=False)
-    assert TorchAdapter(torch, None).cap(table.backend.runtime.current()) is None
+    assert TorchAdapter(torch, None).cap(table.backend.current()) is None
 
 
 @pytest.mark.native

@@ -26,7 +26,7 @@ COLLECTING = """
 import ctypes, gc, sys, threading
 import numpy as np
 import memotable
-from memotable.cuda.selection import get_backend
+from memotable.cuda.backends import get_backend
 
 if sys.argv[1:]:
     library, names = ctypes.CDLL(sys.argv[1]), ["copy"] * 2 + ["succeed"] * 6

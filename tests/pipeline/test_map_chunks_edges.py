@@ -133,7 +133,7 @@ def test_the_bar_shows_only_on_a_terminal(backend, monkeypatch, terminal):
 
 @pytest.fixture
 def pool(backend):
-    here = backend.runtime.current()
+    here = backend.current()
     stream, tracked = here.resolve(None), TrackingResource(DriverResource(backend), limit="8MiB")
     pool = BlockPool(here, tracked, [stream], stream)
     pool.tracked, pool.next = tracked, lambda last=False: pool.begin(stream, last)

@@ -52,7 +52,7 @@ def test_an_upload_spares_a_dropped_chunk_that_later_work_still_reads(emulator):
 
 
 def test_a_dropped_pools_blocks_wait_for_all_its_streams(emulator):
-    context, natives = emulator.runtime.current(), [emulator.create_stream() for _ in range(2)]
+    context, natives = emulator.current(), [emulator.create_stream() for _ in range(2)]
     streams = list(map(context.resolve, natives))
     pool = BlockPool(context, PoolResource(emulator), streams, streams[0])
     pool.lend(KiB)

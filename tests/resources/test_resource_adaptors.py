@@ -85,7 +85,7 @@ def test_shrinking_holds_no_stream_up_behind_another(emulator):
 
 def test_a_block_that_memotable_has_just_freed_is_reused_behind_that_free(emulator):
     cache, stream = CachingResource(Plain(), emulator), emulator.create_stream()
-    ptr, ours = cache.allocate(KiB, 0), emulator.runtime.current().stream.handle
+    ptr, ours = cache.allocate(KiB, 0), emulator.current().stream.handle
     with emulator.hold(ours):
         cache.deallocate(ptr, KiB, ours)
         assert cache.allocate(KiB, stream.ptr) == ptr
@@ -107,7 +107,7 @@ def test_a_dead_contexts_blocks_leave_the_books(emulator, source, cached, heir_i
     resource = CachingResource(tracked) if cached else tracked
     table, doomed = memotable.MemoTable(resource=resource), emulator.create_context()
     if heir_is_known:  # it gets the dead context's pointers before that death has been seen
-        emulator.runtime.current()
+        emulator.current()
     with emulator.use_context(doomed):
         table.shared(a)
         table.asarray(a)

@@ -154,7 +154,7 @@ def test_a_resource_stays_with_one_backend(backend, emulator):
 
 def test_a_scope_frees_in_stream_order_and_leaves_live_blocks(emulator):
     tracked, stream = TrackingResource(PoolResource(emulator)), emulator.create_stream()
-    scope = Scope(emulator.runtime, tracked)
+    scope = Scope(emulator, tracked)
     with stream, emulator.hold(stream):
         kept = scope.lend(KiB)
         for _ in range(10):
@@ -172,7 +172,7 @@ def test_a_scope_frees_in_stream_order_and_leaves_live_blocks(emulator):
 
 def test_a_scope_does_not_free_on_one_stream_what_another_is_using(emulator):
     tracked, stream = TrackingResource(PoolResource(emulator)), emulator.create_stream()
-    scope = Scope(emulator.runtime, tracked)
+    scope = Scope(emulator, tracked)
     with emulator.hold(stream):
         with stream:
             busy = scope.lend(MiB)[0]
@@ -199,7 +199,7 @@ def test_using_resource_serves_the_temporaries_of_a_sort(backend, resource):
 @pytest.mark.parametrize("ending", ["nothing", "trim", "death"])
 def test_a_wait_follows_a_pools_last_free_so_that_it_can_shrink(emulator, monkeypatch, ending):
     monkeypatch.setattr("memotable.memory.resources.sources._QUIET", 0.05)
-    resource, own, waits = PoolResource(emulator), emulator.runtime.current().stream.handle, []
+    resource, own, waits = PoolResource(emulator), emulator.current().stream.handle, []
     ptr = resource.allocate(MiB, own)
     with no_daemon():
         monkeypatch.setattr(emulator.driver, "synchronize_stream", waits.append)

@@ -14,7 +14,7 @@ from transfer_support import break_call
 import memotable
 from memotable import download, upload
 from memotable._native import loader, tuning
-from memotable.copy.staging import plain, rings
+from memotable.copy.staging import plain, rings, stager
 from memotable.host.image import Image
 from memotable.host.memory import extent
 
@@ -81,7 +81,7 @@ def test_an_element_that_is_too_large_to_hash_in_a_ring(emulator):
     x = random(45 * MiB).view(f"V{9 * MiB}")[::4]
     with memotable.MemoTable(backend=emulator, validate="paranoid") as table:
         assert [table.shared(x).tobytes() == x.tobytes() for _ in range(2)] == [True, True]
-    assert emulator.stager.nbytes <= rings.LARGE
+    assert emulator.driver.ring_bytes() <= rings.LARGE
 
 
 def test_digests_work_if_xxhash_exports_nothing():
@@ -109,7 +109,7 @@ def test_rings_are_made_only_as_needed(emulator):
     sizes = []
     for nbytes in MiB // 16, 2 * MiB, 3 * MiB, 50 * MiB, 50 * MiB, 2 * MiB:
         host(upload(random(nbytes), backend=emulator))
-        sizes.append(emulator.stager.nbytes // MiB)
+        sizes.append(emulator.driver.ring_bytes() // MiB)
     assert sizes == [0, 8, 8, 40, 40, 40]
 
 
@@ -121,9 +121,9 @@ def test_copies_go_on_while_held_streams_have_every_ring(emulator):
         for a in [y] * 4 + [x] * 3:
             holds.enter_context(emulator.hold(stream := emulator.create_stream()))
             late.append((upload(a, stream=stream), a))
-        assert emulator.stager.nbytes == 128 * MiB
+        assert emulator.driver.ring_bytes() == 128 * MiB
         assert np.array_equal(download(upload(x[::-2], backend=emulator)), x[::-2])
-        assert emulator.stager.nbytes == 128 * MiB
+        assert emulator.driver.ring_bytes() == 128 * MiB
     assert all(same(d, a) for d, a in late)
 
 
@@ -145,7 +145,7 @@ def test_the_rings_of_a_destroyed_context_are_let_go(emulator):
     for _ in range(3):
         with emulator.use_context(context := emulator.create_context()):
             assert same(upload(x, backend=emulator), x)
-            assert emulator.stager.nbytes == rings.SMALL
+            assert emulator.driver.ring_bytes() == rings.SMALL
         emulator.destroy_context(context)
 
 
@@ -158,15 +158,15 @@ def test_a_failed_copy_leaves_its_ring_usable(emulator, monkeypatch, call):
         with pytest.raises(memotable.BackendError, match="out of order"):
             download(upload(x, backend=emulator))
     assert same(upload(x, stream=emulator.create_stream()), x)
-    assert emulator.stager.nbytes == rings.LARGE
+    assert emulator.driver.ring_bytes() == rings.LARGE
 
 
 @native
 @pytest.mark.cuda
 def test_the_drivers_result_code_becomes_an_error(backend):
-    x, context = random(2 * MiB), backend.runtime.current()
+    x, context = random(2 * MiB), backend.current()
     with pytest.raises(memotable.BackendError, match="staged copy failed with CUDA_ERROR_INVALID"):
-        backend.stager.fetch(context, Image.of_bytes(*extent(x)), 0, context.stream)
+        stager.fetch(context, Image.of_bytes(*extent(x)), 0, context.stream)
     assert np.array_equal(download(upload(x)), x)
 
 
@@ -225,7 +225,7 @@ def test_interrupts_at_any_moment_lose_no_ring():
                 armed, interrupts = False, interrupts + 1
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert np.array_equal(memotable.download(memotable.upload(x, d)), x)
-        assert memotable.default_table().backend.stager.nbytes <= SMALL + LARGE
+        assert memotable.default_table().backend.driver.ring_bytes() <= SMALL + LARGE
     """)
     assert done.returncode == 0, done.stderr
 

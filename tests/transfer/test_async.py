@@ -15,6 +15,7 @@ import memotable
 from memotable import download_async, upload, upload_async
 from memotable.concurrency.reaper import reaper
 from memotable.copy.staging import pending
+from memotable.copy.staging.pins import pins_of
 from memotable.testing import EmulatedBackend
 
 SOURCES = {
@@ -178,7 +179,7 @@ def test_the_first_callback_may_come_from_an_exit_handler():
 def test_a_download_that_cannot_use_its_pinned_buffer_is_right(emulator, monkeypatch):
     a = random(4 * KiB)
     d, out = upload(a, backend=emulator), np.zeros(2 * a.size, a.dtype)[::2]
-    monkeypatch.setattr(emulator.stager.pins, "borrow", lambda span: None)  # Its lock is busy.
+    monkeypatch.setattr(pins_of(emulator), "borrow", lambda span: None)  # Its lock is busy.
     assert np.array_equal(download_async(d, out).wait(), a)
 
 
@@ -244,7 +245,7 @@ def test_a_copy_whose_context_is_destroyed_fails_and_lets_go(emulator):
     with pytest.raises(memotable.BackendError, match="context was destroyed"):
         transfer.wait()
     assert alive() is None
-    assert emulator.stager.pins.nbytes == 0
+    assert pins_of(emulator).nbytes == 0
 
 
 @pytest.mark.native
@@ -253,7 +254,7 @@ def test_an_upload_to_an_idle_stream_neither_pins_nor_takes_a_temporary(emulator
     out = upload(0 * a, backend=emulator)
     for name in "copy_on_device", "unpin":
         monkeypatch.setattr(emulator.driver, name, pytest.fail)
-    monkeypatch.setattr(emulator.stager.pins, "acquire", pytest.fail)
+    monkeypatch.setattr(pins_of(emulator), "acquire", pytest.fail)
     assert np.array_equal(upload_async(a, out).wait(), a)
 
 
@@ -303,7 +304,7 @@ def test_many_threads_wait_for_the_same_copies(backend):
     for thread in threads:
         thread.join()
     assert wrong == []
-    eventually(lambda: not backend.stager.pending)
+    eventually(lambda: not backend.pending_copies)
 
 
 def test_fork_and_exit_with_a_copy_in_flight():

@@ -14,12 +14,11 @@ from memotable.copy.chunks.progress import Progress, reporting
 from memotable.copy.chunks.results import Collected, Rows
 from memotable.copy.chunks.slots import PipelineSlot
 from memotable.copy.chunks.source import Source
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
+from memotable.cuda.backends import backend_for
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
-from memotable.cuda.selection import backend_for
 from memotable.detect.registry import registry
 from memotable.errors import BackendError, UnsupportedArrayError, warn_from_cleanup
 from memotable.libraries.inputs import unmasked
@@ -78,15 +77,13 @@ def map_chunks(
     if backend is None and resource is not None:
         backend = backend_under(resource)
     backend = backend_for(backend, a, out)
-    with backend.runtime.current() as context, reporting(progress) as report:
+    with backend.current() as context, reporting(progress) as report:
         if context.framework.on_device(a) is not None:
             raise UnsupportedArrayError("a is on the device already: call fn on it directly")
         source = Source(a, out)
         step = _chunk_rows(context, source, chunk, streams)
         results = Collected(context) if collect else Rows(context, source.array, out)
-        resource = (
-            default_resource(backend, context) if resource is None else attach(resource, backend)
-        )
+        resource = default_resource(context) if resource is None else attach(resource, backend)
         if len(source.array):
             pipeline = _Pipeline(backend, context, source, step, streams, resource, report)
             with always(lambda: _note_written(out)), always(pipeline.close):
@@ -143,7 +140,7 @@ class _Pipeline:
         natives = [backend.create_stream() for _ in self._starts[:slots]]
         streams = [Stream(native.ptr, native) for native in natives]
         pool = functools.partial(BlockPool, context, resource, streams, caller)
-        self._slots = [PipelineSlot(backend, context, stream, pool()) for stream in streams]
+        self._slots = [PipelineSlot(context, stream, pool()) for stream in streams]
         self._downloading: deque[PipelineSlot] = deque()  # The oldest chunk comes first.
         self._temporaries = pool()
         self._computed = context.mark(streams[0].handle)

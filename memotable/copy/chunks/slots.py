@@ -9,8 +9,7 @@ from memotable.copy.arguments import as_native, assign, check_device
 from memotable.copy.chunks.block_pool import BlockPool
 from memotable.copy.staging.background import BackgroundCopy
 from memotable.copy.staging.direct import queue_pinned
-from memotable.copy.staging.pins import PinnedRef
-from memotable.cuda.backend import Backend
+from memotable.copy.staging.pins import PinnedRef, pins_of
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
@@ -25,13 +24,10 @@ _MOST_DOWNLOADS = 2
 class PipelineSlot:
     """A chunk goes through `upload`, `fn`, `set_aside`, `download` and `finish`."""
 
-    def __init__(
-        self, backend: Backend, context: Context, stream: Stream, buffers: BlockPool
-    ) -> None:
+    def __init__(self, context: Context, stream: Stream, buffers: BlockPool) -> None:
         self.stream = stream
         self.buffers = buffers
         self.rows = 0  # of the chunk, once `download` has been called
-        self._stager = backend.stager
         self._context = context
         self._input: list[DeviceArray] = []
         self._outputs: list[tuple[int, Array, Layout]] = []
@@ -118,7 +114,7 @@ class PipelineSlot:
     def _queue_if_pinned(self, layout: Layout, host: Array, ptr: int, upload: bool) -> bool:
         if not layout.plain:
             return False
-        if (pin := self._stager.pins.borrow(extent(host))) is None:
+        if (pin := pins_of(self._context.backend).borrow(extent(host))) is None:
             return False
         self._pins.append(pin)
         self._keep.append(host)
@@ -126,4 +122,4 @@ class PipelineSlot:
         return True
 
     def _copy(self, layout: Layout, host: Array, ptr: int, upload: bool) -> BackgroundCopy:
-        return BackgroundCopy(self._stager, self._context, host, layout, ptr, self.stream, upload)
+        return BackgroundCopy(self._context, host, layout, ptr, self.stream, upload)

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from memotable._native import loader, tuning
+from memotable.copy.staging import stager
 from memotable.copy.staging.rings import candidates
-from memotable.copy.staging.stager import Stager, is_small
+from memotable.copy.staging.stager import is_small
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.host import Array, native
@@ -24,7 +25,6 @@ class BackgroundCopy:
 
     def __init__(
         self,
-        stager: Stager,
         context: Context,
         host: Array,
         layout: Layout,
@@ -32,7 +32,7 @@ class BackgroundCopy:
         stream: Stream,
         upload: bool,
     ) -> None:
-        self._stager, self._context, self._stream = stager, context, stream
+        self._context, self._stream = context, stream
         self._host, self._image = host, Image.of(host, layout)
         self._ptr, self._upload = ptr, upload
         self._task: Task | None = None
@@ -73,10 +73,10 @@ class BackgroundCopy:
             except loader.engine().DriverError as error:
                 raise context.driver.engine_failure(error) from None
         elif not self._upload:
-            self._stager.fetch(context, image, self._ptr, self._stream)
+            stager.fetch(context, image, self._ptr, self._stream)
         elif image.nbytes:
             plan = CopyPlan(image, [(0, image.nbytes)])
-            self._stager.send(context, plan, self._ptr, self._stream)
+            stager.send(context, plan, self._ptr, self._stream)
 
     def cancel(self) -> None:
         """Stop the copy and wait for its threads. This is safe to repeat."""

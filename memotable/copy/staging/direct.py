@@ -2,7 +2,7 @@
 
 import contextlib
 
-from memotable.copy.staging.pins import PinRegistry
+from memotable.copy.staging.pins import pins_of
 from memotable.cuda.context import Context
 from memotable.errors import BackendError
 from memotable.host import Span
@@ -18,12 +18,10 @@ def queue_pinned(context: Context, parts: list[Span], ptr: int, stream: int, upl
             context.driver.copy_to_host(start, device, stop - start, stream)
 
 
-def copy_pinned(
-    context: Context, pins: PinRegistry, span: Span, ptr: int, stream: int, upload: bool
-) -> bool:
+def copy_pinned(context: Context, span: Span, ptr: int, stream: int, upload: bool) -> bool:
     """Copy and wait if all of `span` is pinned, and return whether it was."""
     with context:
-        pin = pins.borrow(span)
+        pin = pins_of(context.backend).borrow(span)
         if pin is None:
             return False
         try:

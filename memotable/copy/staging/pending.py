@@ -24,7 +24,6 @@ class PendingCopy:
 
     def __init__(
         self,
-        pending: "dict[PendingCopy, None]",
         context: Context,
         stream: Stream,
         keep: object,
@@ -47,9 +46,8 @@ class PendingCopy:
         self._finishing = ranked_lock(Rank.COPY)
         self._event = context.mark(stream.handle)
         self._waiters = 0  # threads that may be about to use the event
-        self._pending = pending  # This copy is listed there until it has let go of both sides.
         try:
-            pending[self] = None
+            context.backend.pending_copies[self] = None  # Until it has let go of both sides.
             reaper.submit(self, urgent=host is not None)
         except BaseException:
             self._on_complete = None
@@ -123,7 +121,7 @@ class PendingCopy:
         if self._event is not None and not self._waiters:
             self.context.spare_events += (self._event,)
             self._event = None
-        self._pending.pop(self, None)
+        self.context.backend.pending_copies.pop(self, None)
 
     def advance(self) -> bool:
         self._finish_if_passed(wait=False)

@@ -11,7 +11,7 @@ from memotable.concurrency.locks import (
     wait_for,
 )
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.context import Context
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Driver
 from memotable.detect.registry import registry
 from memotable.errors import BackendError, leaked, warn_from_cleanup
@@ -206,3 +206,11 @@ class PinRegistry:
             registry.note_unpinned(region.span)
         region.pinned, region.owner, region.token = False, None, nobody
         del self._regions[region]
+
+
+def pins_of(backend: Backend) -> PinRegistry:
+    if backend.pins is None:
+        made = PinRegistry(backend.driver)
+        backend.pins = backend.pins or made  # Another thread may have been quicker.
+    pins: PinRegistry = backend.pins
+    return pins

@@ -1,7 +1,8 @@
 """Copies between any host layout and dense device memory. They return when the host is free.
 
 Each takes the first of three paths that applies: pinned memory is copied directly, the engine
-stages all but small copies through a ring, and the plain path does the rest.
+stages all but small copies through a ring, and the plain path does the rest. The context that
+is passed to a copy must be current.
 """
 
 from collections.abc import Sequence
@@ -10,11 +11,8 @@ from typing import TypeAlias
 from memotable._native import loader, tuning
 from memotable.copy.staging import plain
 from memotable.copy.staging.direct import copy_pinned
-from memotable.copy.staging.pending import PendingCopy
-from memotable.copy.staging.pins import PinRegistry
 from memotable.copy.staging.rings import LARGE, SMALL, candidates
-from memotable.cuda.context import Context, Runtime
-from memotable.cuda.device import Device
+from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.host import Span, native
 from memotable.host.image import CopyPlan, Image
@@ -37,140 +35,107 @@ def _engine_can_hash(pieces: Sequence[Span]) -> bool:
     return not pieces or (fit and loader.hash_functions() is not None)
 
 
-class Stager:
-    """Owns one driver's registrations of users' memory, and its copies.
+def send(context: Context, plan: CopyPlan, base: int, stream: Stream) -> list[bytes]:
+    """Queue the plan's ranges, each for `base` plus its offset, and return its digests."""
+    image, spans, digested = plan
+    if image.plain and len(spans) == 1:
+        [(start, stop)] = spans
+        if _send_directly(context, image.address + start, stop - start, base + start, stream):
+            if not digested:
+                return []
+            plan = CopyPlan(image, spans := (), digested)
+    hashed = total(digested)
+    nbytes = hashed + total(spans) if spans else hashed
+    worthwhile = nbytes > _FEW_BYTES or len(spans) + len(digested) > _FEW_RANGES
+    if worthwhile and (described := native.describe(image)) and _engine_can_hash(digested):
+        ranges = [(*span, False) for span in spans] + [(*span, True) for span in digested]
+        choices = tuning.for_upload(nbytes, image.plain, 2 * hashed > nbytes)
+        digests = _stage("upload", context, described, ranges, nbytes, base, stream, choices)
+        if digests is not None:
+            return digests
+    return plain.send(context.driver, plan, base, stream.handle)
 
-    The context that is passed to a copy must be current.
-    """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.pins = PinRegistry(runtime.driver)
-        self.pending: dict[PendingCopy, None] = {}
-        self._driver = runtime.driver
-        runtime.reclaim_hooks.append(self._wait_for_copies)
-
-    @property
-    def nbytes(self) -> int:
-        """The size of all staging rings."""
-        return self._driver.ring_bytes()
-
-    def _wait_for_copies(self, device: Device) -> None:
-        """A copy in flight keeps its device array, even one that its caller has dropped."""
-        for pending in list(self.pending):
-            if pending.context.device is device:
-                with pending.context.driver.best_effort():
-                    pending.settle(wait=True)
-
-    def send(self, context: Context, plan: CopyPlan, base: int, stream: Stream) -> list[bytes]:
-        """Queue the plan's ranges, each for `base` plus its offset, and return its digests."""
-        image, spans, digested = plan
-        if image.plain and len(spans) == 1:
-            [(start, stop)] = spans
-            if self._send_directly(
-                context, image.address + start, stop - start, base + start, stream
-            ):
-                if not digested:
-                    return []
-                plan = CopyPlan(image, spans := (), digested)
-        hashed = total(digested)
-        nbytes = hashed + total(spans) if spans else hashed
-        worthwhile = nbytes > _FEW_BYTES or len(spans) + len(digested) > _FEW_RANGES
-        if worthwhile and (described := native.describe(image)) and _engine_can_hash(digested):
-            ranges = [(*span, False) for span in spans] + [(*span, True) for span in digested]
-            choices = tuning.for_upload(nbytes, image.plain, 2 * hashed > nbytes)
-            digests = self._stage(
-                "upload", context, described, ranges, nbytes, base, stream, choices
-            )
-            if digests is not None:
-                return digests
-        return plain.send(context.driver, plan, base, stream.handle)
-
-    def send_bytes(
-        self, context: Context, start: int, nbytes: int, ptr: int, stream: Stream
-    ) -> None:
-        """As `send`, with fewer steps for the commonest plan: one run of the host's memory."""
-        if not nbytes or self._send_directly(context, start, nbytes, ptr, stream):
+def send_bytes(context: Context, start: int, nbytes: int, ptr: int, stream: Stream) -> None:
+    """As `send`, with fewer steps for the commonest plan: one run of the host's memory."""
+    if not nbytes or _send_directly(context, start, nbytes, ptr, stream):
+        return
+    if nbytes > _FEW_BYTES and not loader.why_unavailable():
+        image, ranges = native.of_bytes(start, nbytes), [(0, nbytes, False)]
+        choices = tuning.for_upload(nbytes, True, False)
+        if _stage("upload", context, image, ranges, nbytes, ptr, stream, choices) is not None:
             return
-        if nbytes > _FEW_BYTES and not loader.why_unavailable():
-            image, ranges = native.of_bytes(start, nbytes), [(0, nbytes, False)]
-            choices = tuning.for_upload(nbytes, True, False)
-            if (
-                self._stage("upload", context, image, ranges, nbytes, ptr, stream, choices)
-                is not None
-            ):
-                return
-        plan = CopyPlan(Image.of_bytes(start, start + nbytes), [(0, nbytes)])
-        plain.send(context.driver, plan, ptr, stream.handle)
+    plan = CopyPlan(Image.of_bytes(start, start + nbytes), [(0, nbytes)])
+    plain.send(context.driver, plan, ptr, stream.handle)
 
-    def _send_directly(
-        self, context: Context, start: int, nbytes: int, ptr: int, stream: Stream
-    ) -> bool:
-        """Let the driver read the memory itself if it is pinned, or small and wholly pageable."""
-        driver, stop = context.driver, start + nbytes
+
+def _send_directly(context: Context, start: int, nbytes: int, ptr: int, stream: Stream) -> bool:
+    """Let the driver read the memory itself if it is pinned, or small and wholly pageable."""
+    driver, stop = context.driver, start + nbytes
+    if driver.pinned_span(start):
+        return copy_pinned(context, (start, stop), ptr, stream.handle, upload=True)
+    if nbytes > _FEW_BYTES or driver.pinned_span(stop - 1):
+        return False
+    driver.copy_to_device(ptr, start, nbytes, stream.handle)
+    return True
+
+
+def fetch(context: Context, image: Image, ptr: int, stream: Stream) -> None:
+    """Copy the dense array at `ptr` into the host memory that `image` describes."""
+    driver, start, nbytes = context.driver, image.address, image.nbytes
+    if image.plain and nbytes:
+        stop = start + nbytes
         if driver.pinned_span(start):
-            return copy_pinned(context, self.pins, (start, stop), ptr, stream.handle, upload=True)
-        if nbytes > _FEW_BYTES or driver.pinned_span(stop - 1):
-            return False
-        driver.copy_to_device(ptr, start, nbytes, stream.handle)
-        return True
-
-    def fetch(self, context: Context, image: Image, ptr: int, stream: Stream) -> None:
-        """Copy the dense array at `ptr` into the host memory that `image` describes."""
-        driver, start, nbytes = context.driver, image.address, image.nbytes
-        if image.plain and nbytes:
-            stop = start + nbytes
-            if driver.pinned_span(start):
-                if copy_pinned(context, self.pins, (start, stop), ptr, stream.handle, upload=False):
-                    return
-            elif nbytes <= _FEW_BYTES and not driver.pinned_span(stop - 1):
-                driver.call_relaxed(plain.read, driver, start, ptr, nbytes, stream.handle)
+            if copy_pinned(context, (start, stop), ptr, stream.handle, upload=False):
                 return
-        if nbytes > _FEW_BYTES and (described := native.describe(image)):
-            # A download wants a large ring, which is too scarce to wait behind other work.
-            job = described, [(0, nbytes, False)], max(nbytes, LARGE), ptr, stream
-            choices = tuning.for_download(nbytes, image.plain, False)
-            driver.call_relaxed(driver.synchronize_stream, stream.handle)
-            if self._stage("download", context, *job, choices) is not None:
-                return
-        driver.call_relaxed(plain.fetch, driver, image, ptr, stream.handle)
+        elif nbytes <= _FEW_BYTES and not driver.pinned_span(stop - 1):
+            driver.call_relaxed(plain.read, driver, start, ptr, nbytes, stream.handle)
+            return
+    if nbytes > _FEW_BYTES and (described := native.describe(image)):
+        # A download wants a large ring, which is too scarce to wait behind other work.
+        job = described, [(0, nbytes, False)], max(nbytes, LARGE), ptr, stream
+        choices = tuning.for_download(nbytes, image.plain, False)
+        driver.call_relaxed(driver.synchronize_stream, stream.handle)
+        if _stage("download", context, *job, choices) is not None:
+            return
+    driver.call_relaxed(plain.fetch, driver, image, ptr, stream.handle)
 
-    def digest_device(
-        self, context: Context, pieces: list[Span], base: int, stream: Stream
-    ) -> list[bytes]:
-        """The digest of the device memory at `base` plus each piece, after the stream's work."""
-        nbytes = total(pieces)
-        with context:
-            context.driver.synchronize_stream(stream.handle)
-            if nbytes > _FEW_BYTES and not loader.why_unavailable() and _engine_can_hash(pieces):
-                job = None, [(*piece, True) for piece in pieces], nbytes, base, stream
-                choices = tuning.for_download(nbytes, dense=True, hashed=True)
-                if (digests := self._stage("download", context, *job, choices)) is not None:
-                    return digests
-            return plain.digest_device(context.driver, pieces, base, stream.handle)
 
-    def _stage(
-        self,
-        direction: str,
-        context: Context,
-        image: native.NativeImage | None,
-        ranges: _Ranges,
-        nbytes: int,
-        base: int,
-        stream: Stream,
-        choices: tuning.Tuning,
-    ) -> list[bytes] | None:
-        """Run a job on the first ring that takes it. Return its digests, or None if none does."""
-        driver = context.driver
-        # Unlike a handle, an id cannot come back for another stream.
-        job = image, ranges, base, stream.handle, driver.stream_id(stream.handle), choices
-        for ring in candidates(driver, nbytes):
-            try:
-                result = driver.call_relaxed(getattr(ring, direction), *job)
-            except loader.engine().DriverError as error:
-                raise driver.engine_failure(error) from None
-            if result is not None:
-                digests: list[bytes] = result[0]
-                if float_errors := result[1]:
-                    native.report_float_errors(float_errors)
+def digest_device(context: Context, pieces: list[Span], base: int, stream: Stream) -> list[bytes]:
+    """The digest of the device memory at `base` plus each piece, after the stream's work."""
+    nbytes = total(pieces)
+    with context:
+        context.driver.synchronize_stream(stream.handle)
+        if nbytes > _FEW_BYTES and not loader.why_unavailable() and _engine_can_hash(pieces):
+            job = None, [(*piece, True) for piece in pieces], nbytes, base, stream
+            choices = tuning.for_download(nbytes, dense=True, hashed=True)
+            if (digests := _stage("download", context, *job, choices)) is not None:
                 return digests
-        return None
+        return plain.digest_device(context.driver, pieces, base, stream.handle)
+
+
+def _stage(
+    direction: str,
+    context: Context,
+    image: native.NativeImage | None,
+    ranges: _Ranges,
+    nbytes: int,
+    base: int,
+    stream: Stream,
+    choices: tuning.Tuning,
+) -> list[bytes] | None:
+    """Run a job on the first ring that takes it. Return its digests, or None if none does."""
+    driver = context.driver
+    # Unlike a handle, an id cannot come back for another stream.
+    job = image, ranges, base, stream.handle, driver.stream_id(stream.handle), choices
+    for ring in candidates(driver, nbytes):
+        try:
+            result = driver.call_relaxed(getattr(ring, direction), *job)
+        except loader.engine().DriverError as error:
+            raise driver.engine_failure(error) from None
+        if result is not None:
+            digests: list[bytes] = result[0]
+            if float_errors := result[1]:
+                native.report_float_errors(float_errors)
+            return digests
+    return None

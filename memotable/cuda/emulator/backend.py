@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from memotable.cuda.backend import Backend
+from memotable.cuda.context import Backend
 from memotable.cuda.emulator.driver import EmulatedDriver
 from memotable.cuda.emulator.framework import EmulatedFramework, EmulatedStream, framework_of
 from memotable.cuda.emulator.streams import Context

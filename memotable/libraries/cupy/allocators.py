@@ -96,7 +96,7 @@ class AllocatorGuard:
     def _retry(self, allocator: Allocator, nbytes: int) -> Any:
         if (store := self._copier.store) is not None:
             framework = store.backend.framework
-            with ignoring(MemoTableError), store.runtime.current() as context:
+            with ignoring(MemoTableError), store.backend.current() as context:
                 return stages.retry_with_reclaim(
                     context, nbytes, lambda: framework.call_allocator(allocator, nbytes)
                 )

@@ -118,14 +118,14 @@ class CupyAdapter(Adapter):
             raise DeclinedError
         if dtype is not None and not isinstance(obj, np.ndarray) and np.dtype(dtype) != host.dtype:
             raise DeclinedError  # The object would convert itself, in its own way.
-        context = upload.store.runtime.current()
+        context = upload.store.backend.current()
         if not context.primary:  # CuPy would switch to the primary one.
             raise DeclinedError
         upload.refuse_pinned()
         if upload.reason is Reason.REFILLED:
             raise upload.leave_to_library(None)
         layout, stream = Layout.of(host, dtype, order_for(obj, order)), context.resolve(None)
-        result, ptr = new_like(upload.store.backend, context, layout, stream)
+        result, ptr = new_like(context, layout, stream)
         upload.send(context, layout, ptr, stream)
         if blocking:
             wait(context, stream)

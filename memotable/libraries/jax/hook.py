@@ -45,6 +45,8 @@ from memotable.sizes import MiB
 SMALLEST, SMALLEST_UNCACHED = 8 * MiB, 256 * MiB
 STOCK_BYTES_PER_S = 9e9
 
+_PACKAGE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
+
 # JAX 0.12 downloads through the second, unless its jaxlib is older.
 _TO_HOST = "_single_device_array_to_np_array_did_copy", "_to_np_array_did_copy"
 _PARTS = {
@@ -112,7 +114,7 @@ class JaxAdapter(Adapter):
     def patch(self) -> None:
         src, arrays = self._src, self._src.array.ArrayImpl
         for util in src.source_info_util, src.traceback_util:  # These frames are not the user's.
-            util.register_exclusion(os.path.dirname(__file__))
+            util.register_exclusion(_PACKAGE)
         self.wrap(src.pxla, "shard_args", self._wrap_shard_args)
         self.wrap(src.pjit, "_get_fastpath_data", self._wrap_fast_path)
         self.wrap(self._jax.numpy, "array", self._wrap_array)
@@ -225,7 +227,7 @@ class JaxAdapter(Adapter):
                 with always(lambda: copies.wait(context, context.stream)):
                     upload.send(context, form, result.unsafe_buffer_pointer(), context.stream)
 
-            in_context(upload.store.runtime, ordinal_of(sharding), work)
+            in_context(upload.store.backend, ordinal_of(sharding), work)
             return src.pxla.batched_device_put(aval, sharding, [result], [device])
 
         def work(stock: Callable[[], Any]) -> Any:
@@ -317,7 +319,7 @@ class JaxAdapter(Adapter):
         def work(context: Context) -> None:
             copies.fetch(store, context, host, ptr, context.stream)
 
-        in_context(store.runtime, ordinal_of(array.sharding), work)
+        in_context(store.backend, ordinal_of(array.sharding), work)
         if array.is_deleted():  # Another thread has donated it meanwhile, and may have written it.
             raise DeclinedError
         host.flags.writeable = False

@@ -5,10 +5,9 @@ from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 from memotable.concurrency.interrupts import is_interrupt
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
+from memotable.cuda.backends import get_backend
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import ManagedResource, Resource, chain, is_ours
-from memotable.cuda.selection import get_backend
 from memotable.errors import ForeignPointerError
 
 T = TypeVar("T")
@@ -67,8 +66,8 @@ class OnBackend(ManagedResource):
     def _context(self) -> Context:
         if self._backend is None:
             self._backend = get_backend()
-        runtime = self._backend.runtime
-        return runtime.contexts.get(runtime.driver.context_id()) or runtime.current()
+        backend = self._backend
+        return backend.contexts.get(backend.driver.context_id()) or backend.current()
 
 
 def was_not_freed(upstream: Resource, error: BaseException) -> bool:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Event
 from memotable.errors import warn_of_leak

@@ -7,8 +7,7 @@ from typing import Any
 
 from memotable.concurrency.locks import short_lock
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.backend import Backend
-from memotable.cuda.context import Context
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Driver, Pool, Stream
 from memotable.cuda.framework import Cap
@@ -237,9 +236,9 @@ class DefaultPool(PoolResource):
         return self._pools[context.device.ordinal]
 
 
-def default_resource(backend: Backend, context: Context) -> Resource:
+def default_resource(context: Context) -> Resource:
     """The pool in a primary context. Elsewhere, plain blocks, which go with their context."""
-    device = context.device
+    backend, device = context.backend, context.device
     if not context.primary:
         return DriverResource(backend)
     if device.pool is None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from memotable.concurrency.interrupts import Guard
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.context import Context, Runtime
+from memotable.cuda.backends import get_backend
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
-from memotable.cuda.selection import get_backend
 from memotable.errors import MemoTableError
 from memotable.memory import stages
 from memotable.memory.block import Block, State
@@ -20,14 +20,14 @@ from memotable.memory.resources.base import attach, backend_under
 class Scope:
     """Allocations that are freed in stream order, so that the next one can reuse them at once."""
 
-    def __init__(self, runtime: Runtime, resource: Resource) -> None:
-        self._runtime = runtime
+    def __init__(self, backend: Backend, resource: Resource) -> None:
+        self._backend = backend
         self._resource = resource
         self._returned: deque[weakref.ref[Any]] = deque()  # the references to dead leases
         self._lent: dict[int, tuple[object, Block, int]] = {}  # by the id of such a reference
 
     def lend(self, nbytes: int) -> tuple[int, object]:
-        context = self._runtime.current()
+        context = self._backend.current()
         stream = context.resolve(None)
         self._free_returned(context, stream)
         # The reaper frees whatever this scope does not get round to.
@@ -48,7 +48,7 @@ class Scope:
     def close(self) -> None:
         if self._returned:
             with contextlib.suppress(MemoTableError):  # The stream is capturing, so leave them.
-                context = self._runtime.current()
+                context = self._backend.current()
                 self._free_returned(context, context.resolve(None))
 
 
@@ -69,7 +69,7 @@ def using_resource(resource: Resource) -> contextlib.AbstractContextManager[Reso
         A context manager that gives `resource`.
     """
     backend = get_backend(backend_under(resource))
-    scope = Scope(backend.runtime, attach(resource, backend))
+    scope = Scope(backend, attach(resource, backend))
     lender = backend.framework.use_lender(scope.lend)
 
     def enter() -> Resource:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from memotable.api import MemoTable
-from memotable.cuda.backend import Backend
+from memotable.cuda.context import Backend
 from memotable.cuda.framework import DeviceArray
 from memotable.diagnostics.transfers import format_seconds
 from memotable.errors import BackendError

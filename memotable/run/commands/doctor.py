@@ -14,7 +14,7 @@ import memotable
 from memotable import hook
 from memotable._native import loader
 from memotable._native.cores import usable_cores
-from memotable.cuda.backend import Backend
+from memotable.cuda.context import Backend
 from memotable.detect.advice import describe_detector
 from memotable.detect.registry import registry
 from memotable.diagnostics.transfers import format_seconds

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from memotable.cuda.backend import Backend
+from memotable.cuda.backends import get_backend
+from memotable.cuda.context import Backend
 from memotable.cuda.framework import DeviceArray
-from memotable.cuda.selection import get_backend
 from memotable.errors import MemoTableError
 from memotable.host import Array
 

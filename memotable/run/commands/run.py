@@ -106,7 +106,7 @@ def _check_environment(settings: Run) -> None:
         and any(map(is_installed, LIBRARIES))
     )
     if not looks_ready and default_backend_name() != "emulated":
-        from memotable.cuda.selection import get_backend
+        from memotable.cuda.backends import get_backend
 
         get_backend()  # Its error names what is missing.
 

@@ -4,7 +4,7 @@ import importlib
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.concurrency.locks import new_lock
-from memotable.cuda.backend import Backend
+from memotable.cuda.context import Backend
 from memotable.cuda.driver import cannot_start
 from memotable.cuda.emulator.backend import EmulatedBackend, backend_of
 from memotable.errors import BackendError
