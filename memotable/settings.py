@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from memotable.libraries.modules import LIBRARIES
+from memotable.libraries.catalog import LIBRARIES
 from memotable.sizes import parse_size
 
 MODES = ("auto", "digest", "trust", "paranoid")
@@ -50,4 +50,4 @@ def choose_libraries(libraries: Iterable[str] | None = None) -> tuple[str, ...]:
     if libraries is not None:
         return _check_libraries(libraries, "libraries")
     text = os.environ.get("MEMOTABLE_LIBRARIES", "").strip()
-    return parse_libraries(text, "MEMOTABLE_LIBRARIES") if text else LIBRARIES
+    return parse_libraries(text, "MEMOTABLE_LIBRARIES") if text else tuple(LIBRARIES)

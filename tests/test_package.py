@@ -9,7 +9,9 @@ from packaging.requirements import Requirement
 from support import ROOT, run_python, start_python
 
 import memotable
-from memotable.hook.adapter import TESTED_VERSIONS
+from memotable.libraries.catalog import LIBRARIES
+
+TESTED_VERSIONS = {each.distribution: each.tested for each in LIBRARIES.values()}
 
 # Lowest first. A module may import from its own package, and from any row before its own.
 LAYERS = [

@@ -8,7 +8,8 @@ from memotable.cuda.context import Backend
 from memotable.cuda.driver import cannot_start
 from memotable.cuda.emulator.backend import EmulatedBackend, backend_of
 from memotable.errors import BackendError
-from memotable.libraries.modules import LIBRARIES, is_installed
+from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.modules import is_installed, load
 from memotable.settings import default_backend_name
 
 _named: dict[str, Backend] = {}
@@ -60,8 +61,6 @@ def _start(name: str) -> Backend:
 
 
 def _start_cuda() -> Backend:
-    from memotable.libraries.cupy.framework import CupyFramework
-
     if not any(map(is_installed, LIBRARIES)):
         raise ModuleNotFoundError(f"none of {', '.join(LIBRARIES)} is installed")
     # CuPy needs this module, which cannot be imported once the main thread has ended.
@@ -69,4 +68,4 @@ def _start_cuda() -> Backend:
     from memotable.cuda.libcuda import CudaDriver
 
     driver = CudaDriver()
-    return Backend(driver, CupyFramework(driver.version()))
+    return Backend(driver, load("cupy", "framework").CupyFramework(driver.version()))

@@ -11,7 +11,7 @@ from memotable.concurrency.interrupts import ignoring
 from memotable.cuda.driver import Stream
 from memotable.errors import BackendError
 from memotable.host.layout import Order
-from memotable.libraries.memory import Library, Pool
+from memotable.libraries.memory import LibraryMemory, Pool
 
 DeviceArray: TypeAlias = Any  # A cupy.ndarray, or an ndarray over emulated memory.
 Allocator: TypeAlias = Callable[[int], Any]
@@ -42,7 +42,7 @@ class Framework(ABC):
 
     xp: Any
     has_allocator = False
-    libraries: Sequence[Library] = ()  # These can hold memory on the same devices.
+    libraries: Sequence[LibraryMemory] = ()  # These can hold memory on the same devices.
 
     # Streams
 

@@ -1,6 +1,5 @@
 """Reading a `stream=` argument, which may be any library's."""
 
-import sys
 from typing import Any
 
 
@@ -18,9 +17,3 @@ def handle_of(stream: Any) -> int:
     if handle < 0:
         raise ValueError(f"{handle} is not a stream handle")
     return int(handle)
-
-
-def is_pooled_torch_stream(stream: Any) -> bool:
-    """PyTorch never destroys the streams that it makes. An external one's id is its handle."""
-    kind = getattr(sys.modules.get("torch.cuda"), "Stream", None)
-    return type(stream) is kind and stream.stream_id != stream.cuda_stream

@@ -11,8 +11,8 @@ from memotable.cuda.device import Device, in_cupy_pool
 from memotable.cuda.driver import Driver
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.summary import CONTEXT_PARTS
+from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.memory import Pool
-from memotable.libraries.modules import LIBRARIES
 from memotable.memory.block import Block, State
 
 

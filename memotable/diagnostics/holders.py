@@ -24,8 +24,8 @@ from memotable.diagnostics.search.views import NUMPY, base_of
 from memotable.diagnostics.search.walk import OutOfTimeError, Walk
 from memotable.host.memory import address
 from memotable.host.tokens import Token
-from memotable.libraries import CUDA_LIBRARIES, peek
-from memotable.libraries.memory import Segment
+from memotable.libraries import peek
+from memotable.libraries.memory import Segment, of_all_libraries
 
 _WALKING = 0.8  # The walk may take this share of the time. Adding up and naming take the rest.
 _MOST_NAMED = 1000
@@ -113,7 +113,7 @@ def _identify(owner: object) -> tuple[int, int]:
 
 class _Search:
     def __init__(self, question: Question, deadline: float) -> None:
-        self._libraries = [each for each in (*CUDA_LIBRARIES, NUMPY) if each.array_types()]
+        self._libraries = [each for each in (*of_all_libraries(), NUMPY) if each.array_types()]
         self._question = question
         self._owners = [*question.hosts, *(c.host for c in question.claims if c.host is not None)]
         types = dict(_identify(owner) for ref in self._owners if (owner := ref()) is not None)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from memotable.concurrency.interrupts import ignoring
-from memotable.libraries.memory import Cache, Library, Segment
+from memotable.libraries.memory import Cache, LibraryMemory, Segment
 
 
 class Inventory:
@@ -14,7 +14,7 @@ class Inventory:
         self.caches: list[tuple[str, int | None, Cache]] = []  # The device is None if it is pinned.
         self.segments: list[Segment] = []
 
-    def add_device(self, libraries: Iterable[Library], device: int) -> None:
+    def add_device(self, libraries: Iterable[LibraryMemory], device: int) -> None:
         """The device's primary context must be current."""
         for library in libraries:
             with ignoring(Exception):
@@ -22,7 +22,7 @@ class Inventory:
                 self.caches += [(library.name, device, cache) for cache in caches]
                 self.segments += segments
 
-    def add_pinned(self, libraries: Iterable[Library]) -> None:
+    def add_pinned(self, libraries: Iterable[LibraryMemory]) -> None:
         for library in libraries:
             with ignoring(Exception):
                 cache = library.pinned_cache()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from memotable.libraries.catalog import LIBRARIES
 from memotable.sizes import format_size
 
 Record = Mapping[str, Any]
@@ -13,10 +14,7 @@ PARTS = {
     "detached": "detached arrays",
     "pending": "pending frees",
     "pools": "memotable pools",
-    "cupy_pool": "CuPy pool",
-    "torch_pool": "PyTorch pool",
-    "jax_pool": "JAX pool",
-    "numba_pool": "Numba memory",
+    **{f"{name}_pool": library.pool_title for name, library in LIBRARIES.items()},
     "other": "everything else",
 }
 """The parts of a device's used memory, memotable's first."""

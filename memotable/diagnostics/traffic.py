@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from memotable._native import loader
 from memotable.concurrency.fork import after_fork
+from memotable.libraries.catalog import LIBRARIES
 from memotable.sizes import MiB
 
 Direction: TypeAlias = Literal["upload", "download"]
@@ -22,7 +23,7 @@ _Origin: TypeAlias = Literal["hooked", "installed", "program"]
 WHOLE_PROCESS = "the whole process"  # This is a key of `Traffic.left_alone`.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not safe on threads.
 _MOST_LINES = 4096
-_HOOKED = "memotable", "cupy", "torch", "jax", "numba", "numba_cuda"
+_HOOKED = {"memotable", *LIBRARIES, *(x.distribution.replace("-", "_") for x in LIBRARIES.values())}
 _HELD_UP = 3e-3  # A copy, or each MiB of one, takes a tenth of these seconds unless it must wait.
 _INDEX_ON_DEVICE = (
     "If these are shuffled batches, such as x[indices], upload x once and index it on the device."

@@ -14,16 +14,13 @@ from memotable.diagnostics.traffic import WHOLE_PROCESS, traffic
 from memotable.hook.adapter import Adapter, UnrecognizedError
 from memotable.hook.copier import Copier
 from memotable.hook.imports import ImportWatcher
-from memotable.libraries.modules import LIBRARIES, is_installed
+from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.modules import is_installed, load
 from memotable.settings import choose_libraries, default_backend_name
-
-# Each library is patched when this module of it is imported.
-_MODULES = {name: name for name in LIBRARIES} | {"numba": "numba.cuda"}
 
 
 def _adapt(library: str, module: ModuleType, copier: Copier) -> Adapter:
-    ours = importlib.import_module(f"memotable.libraries.{library}.hook")
-    adapter: Adapter = getattr(ours, f"{library.title()}Adapter")(module, copier)
+    adapter: Adapter = load(library, "hook").ADAPTER(module, copier)
     return adapter
 
 
@@ -38,7 +35,7 @@ class Hook:
         self.copier = Copier(make_table)
         self._adapters: list[Adapter] = []
         self._watcher = ImportWatcher(
-            {_MODULES[name]: functools.partial(self._patch, name) for name in libraries}
+            {LIBRARIES[name].module: functools.partial(self._patch, name) for name in libraries}
         )
         try:
             self._watcher.start()
@@ -99,7 +96,9 @@ def why_left_alone(library: str) -> str | None:
     if not is_installed(library):
         return "it is not installed"
     try:
-        adapter = _adapt(library, importlib.import_module(_MODULES[library]), Copier(MemoTable))
+        adapter = _adapt(
+            library, importlib.import_module(LIBRARIES[library].module), Copier(MemoTable)
+        )
         try:
             adapter.patch()
         finally:

@@ -18,18 +18,11 @@ from memotable.hook import rules
 from memotable.hook.copier import Copier
 from memotable.hook.patches import Patches
 from memotable.host import Span
+from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.inputs import owner_of
 from memotable.libraries.modules import release_of
 
 T = TypeVar("T")
-
-# The oldest and the newest release that each adapter's tests have passed on, as in docs/hook.md.
-TESTED_VERSIONS = {
-    "cupy": ((14, 1), (14, 2)),
-    "torch": ((2, 8), (2, 16)),
-    "jax": ((0, 8), (0, 12)),
-    "numba-cuda": ((0, 27), (0, 30)),
-}
 
 
 class UnrecognizedError(Exception):
@@ -45,9 +38,9 @@ def require(module: Any, *names: str) -> None:
             raise UnrecognizedError(f"this version has no {module.__name__}.{name}") from None
 
 
-def require_version(package: str, version: str) -> None:
+def require_version(library: str, version: str) -> None:
     """A private name that still exists may have changed its meaning, or be used no more."""
-    oldest, newest = TESTED_VERSIONS[package]
+    package, (oldest, newest) = LIBRARIES[library].distribution, LIBRARIES[library].tested
     if not oldest <= release_of(version) <= newest:
         tested = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
         raise UnrecognizedError(f"this is {package} {version}, and the hook supports {tested}")

@@ -12,7 +12,7 @@ from memotable.errors import MemoTableError
 from memotable.hook.rules import Rules
 
 
-class Library(Protocol):
+class HookedLibrary(Protocol):
     name: str
 
     def cap(self, context: Context) -> int | None: ...
@@ -26,7 +26,7 @@ class Copier:
     def __init__(self, make_table: Callable[[], MemoTable]) -> None:
         self._make_table = make_table
         self._table: MemoTable | None = None  # Its death would close the store.
-        self.libraries: list[Library] = []
+        self.libraries: list[HookedLibrary] = []
         self.store: Store | None = None
         self.active = True
 
@@ -46,7 +46,7 @@ class Copier:
             store.caps = [cap for cap in store.caps if cap != self._cap]
             store.gives_way = False
 
-    def open_store(self, library: Library) -> Store | None:
+    def open_store(self, library: HookedLibrary) -> Store | None:
         """None if the hook has ended, or its table is closed or cannot be made."""
         try:
             store = self.store or (self.start() if self.active else None)

@@ -19,7 +19,7 @@ from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
 from memotable.diagnostics.traffic import Direction, Reason, traffic
 from memotable.hook import rules
-from memotable.hook.copier import Copier, Library
+from memotable.hook.copier import Copier, HookedLibrary
 from memotable.host import Array
 from memotable.host.image import Image
 from memotable.host.layout import Layout
@@ -63,7 +63,7 @@ class Upload:
 
     __slots__ = ("_bounds", "_copier", "_host", "_library", "_owner", "reason", "spared", "store")
 
-    def __init__(self, library: Library, copier: Copier, store: Store, host: Array) -> None:
+    def __init__(self, library: HookedLibrary, copier: Copier, store: Store, host: Array) -> None:
         self._library, self._copier, self.store, self._host = library, copier, store, host
         self._owner, self._bounds = owner, bounds = owner_of(host)
         self.spared = 0
@@ -98,7 +98,7 @@ class Upload:
 
 
 def upload(
-    library: Library,
+    library: HookedLibrary,
     copier: Copier,
     host: Array,
     ours: Callable[[Upload], T],
@@ -114,7 +114,7 @@ def upload(
 
 
 def download(
-    library: Library,
+    library: HookedLibrary,
     copier: Copier,
     nbytes: int,
     ours: Callable[[Store], T],
@@ -131,7 +131,11 @@ def fetch(store: Store, context: Context, host: Array, ptr: int, stream: Stream)
 
 
 def leave(
-    library: Library, direction: Direction, nbytes: int, stock: Callable[[], T], reason: Reason
+    library: HookedLibrary,
+    direction: Direction,
+    nbytes: int,
+    stock: Callable[[], T],
+    reason: Reason,
 ) -> T:
     """Return `stock()`, and only record that copy."""
     began, result = perf_counter(), stock()
@@ -140,7 +144,7 @@ def leave(
 
 
 def _either(
-    library: Library,
+    library: HookedLibrary,
     copier: Copier,
     direction: Direction,
     nbytes: int,

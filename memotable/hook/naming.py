@@ -15,7 +15,7 @@ from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.cuda.context import Context
 from memotable.cuda.driver import LEGACY, PER_THREAD, Stream
 from memotable.diagnostics.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
-from memotable.hook.copier import Copier, Library
+from memotable.hook.copier import Copier, HookedLibrary
 from memotable.host import Span
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _UNASKED: Answer = False, 0, None, None
 class Listener:
     """`find_owner` gives a named object's owner and its addresses, or None. No error comes out."""
 
-    def __init__(self, library: Library, copier: Copier, find_owner: FindOwner) -> None:
+    def __init__(self, library: HookedLibrary, copier: Copier, find_owner: FindOwner) -> None:
         self._library = library
         self._copier = copier
         self._find_owner = find_owner

@@ -1,12 +1,9 @@
-"""The memory that each array library holds: its arrays, its pools and its own caches.
+"""All that is known about other libraries, in one folder for each.
 
-Nothing here imports a library or starts one. A library that is not in use holds nothing.
+A library's folder has two modules that the rest of the package loads by name:
+
+- `memory.py` has `MEMORY`, which tells the report and `reclaim` what the library holds.
+- `hook.py` has `ADAPTER`, the class that patches the library for `install`.
+
+Neither imports the library itself. The files beside the folders serve all of them.
 """
-
-from memotable.libraries.cupy.memory import CupyMemory
-from memotable.libraries.jax.memory import JaxMemory
-from memotable.libraries.memory import Library
-from memotable.libraries.numba.memory import NumbaMemory
-from memotable.libraries.torch.memory import TorchMemory
-
-CUDA_LIBRARIES: tuple[Library, ...] = CupyMemory(), TorchMemory(), JaxMemory(), NumbaMemory()

@@ -1,7 +1,11 @@
 """What the report and `reclaim` ask about one array library's memory."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.modules import load
 
 HOST = -1  # This stands for a device's number where the memory is the host's.
 
@@ -40,7 +44,7 @@ class Cache(NamedTuple):
     estimated: bool = False  # The blocks only look like its own, so some may be arrays'.
 
 
-class Library:
+class LibraryMemory:
     """The defaults suit a library that has nothing of the kind."""
 
     name: str
@@ -112,3 +116,9 @@ class Library:
 
     def clear_caches(self, device: int) -> None:
         """Drop what the library can make again. `trim` then gives the memory back."""
+
+
+@functools.cache
+def of_all_libraries() -> tuple[LibraryMemory, ...]:
+    """This imports no library and starts none. One that is not in use holds nothing."""
+    return tuple(load(library, "memory").MEMORY for library in LIBRARIES)

@@ -5,7 +5,10 @@ import re
 import sys
 from typing import Any
 
-LIBRARIES = "cupy", "torch", "jax", "numba"
+
+def load(library: str, part: str) -> Any:
+    """One of memotable's own modules for a library, such as `load("torch", "hook")`."""
+    return importlib.import_module(f"memotable.libraries.{library}.{part}")
 
 
 def imported(name: str) -> Any:

@@ -12,7 +12,7 @@ from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend
 from memotable.cuda.device import Cache, in_cupy_pool
 from memotable.errors import MemoTableError
-from memotable.libraries.memory import Library
+from memotable.libraries.memory import LibraryMemory
 from memotable.memory import stages
 from memotable.memory.block import State
 from memotable.sizes import MiB, format_size, parse_size
@@ -186,7 +186,7 @@ class _Pass:
             )
 
 
-def _pinned_bytes(library: Library) -> int:
+def _pinned_bytes(library: LibraryMemory) -> int:
     with ignoring(AttributeError):  # An older release has no figures.
         cache = library.pinned_cache()
         return 0 if cache is None else cache.nbytes or 0

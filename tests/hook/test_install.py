@@ -11,9 +11,12 @@ from support import ROOT, MiB, random, run_python
 import memotable
 from memotable import hook
 from memotable.diagnostics.traffic import traffic
-from memotable.hook.adapter import TESTED_VERSIONS, guarded
+from memotable.hook.adapter import guarded
 from memotable.hook.imports import ImportWatcher
+from memotable.libraries.catalog import LIBRARIES
 from memotable.settings import parse_libraries
+
+TESTED_VERSIONS = {each.distribution: each.tested for each in LIBRARIES.values()}
 
 native = pytest.mark.native
 
@@ -130,7 +133,7 @@ def test_an_unknown_version_is_left_alone(as_on_a_gpu, monkeypatch, library, mod
 @pytest.mark.filterwarnings("ignore")
 def test_only_tested_versions_are_hooked(as_on_a_gpu, monkeypatch, package, version):
     module, library = pytest.importorskip(package.replace("-", "_")), package.partition("-")[0]
-    importlib.import_module(hook._MODULES[library])
+    importlib.import_module(LIBRARIES[library].module)
     if package == "torch":
         monkeypatch.setattr("memotable.libraries.torch.hook.require_cuda", id)
     assert hook.why_left_alone(library) is None
@@ -138,7 +141,7 @@ def test_only_tested_versions_are_hooked(as_on_a_gpu, monkeypatch, package, vers
     with memotable.install():
         assert traffic.left_alone[library].startswith(f"this is {package} {version}, and the hook")
         patched = {adapter.name for adapter in hook._hook.copier.libraries}
-        imported = {name for name, module in hook._MODULES.items() if module in sys.modules}
+        imported = {name for name, each in LIBRARIES.items() if each.module in sys.modules}
         assert patched == imported - {*traffic.left_alone}
 
 

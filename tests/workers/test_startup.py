@@ -11,9 +11,6 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-from memotable.libraries.modules import LIBRARIES
-from memotable.run.startup import _memotable_startup
-
 
 def child(code, python=sys.executable):
     return f"subprocess.run([{str(python)!r}, '-c', {code!r}], check=True)"
@@ -21,10 +18,6 @@ def child(code, python=sys.executable):
 
 def stock(code, python=sys.executable, **options):
     return subprocess.run([python, "-c", code], capture_output=True, text=True, **options).stdout
-
-
-def test_every_hooked_library_is_watched():
-    assert {*LIBRARIES, "memotable"} == {n.split(".")[0] for n in _memotable_startup.WATCHED}
 
 
 def test_a_child_without_a_gpu_library_imports_next_to_nothing_more(run, site):

@@ -7,14 +7,14 @@ import numpy as np
 
 from memotable.cuda.emulator.framework import EmulatedMemory
 from memotable.host.memory import address
-from memotable.libraries.memory import HOST, Library, Memory
+from memotable.libraries.memory import HOST, LibraryMemory, Memory
 from memotable.libraries.peek import is_a
 
 base_of = vars(np.ndarray)["base"].__get__
 dtype_of = vars(np.ndarray)["dtype"].__get__
 
 
-class NumpyMemory(Library):
+class NumpyMemory(LibraryMemory):
     name = "numpy"
 
     def array_types(self) -> tuple[type, ...]:

@@ -24,7 +24,7 @@ from memotable.diagnostics.search.addresses import (
     pack,
 )
 from memotable.libraries import peek
-from memotable.libraries.memory import Library
+from memotable.libraries.memory import LibraryMemory
 
 ROOT = -1  # This is the parent of a node that starts a path.
 
@@ -46,7 +46,7 @@ class Walk:
 
     def __init__(
         self,
-        libraries: Sequence[Library],
+        libraries: Sequence[LibraryMemory],
         owners: Collection[int],
         owner_types: Collection[int],
         deadline: float,
@@ -74,11 +74,11 @@ class Walk:
         self._expanded = 0
         self._traits = IntegerMap()  # By a type's address, less the low bits that are all zero.
         self._classes: list[type] = []  # Pins the addresses that are the keys of `_traits`.
-        self._readers: dict[int, Library] = {}  # By the id of an array's type.
+        self._readers: dict[int, LibraryMemory] = {}  # By the id of an array's type.
         self._special: deque[tuple[int, int]] = deque()  # The GC misdescribes these nodes.
         self._borrowers: list[int] = []
         self._huge: list[int] = []
-        self._new_arrays: dict[Library, list[int]] = {library: [] for library in libraries}
+        self._new_arrays: dict[LibraryMemory, list[int]] = {library: [] for library in libraries}
         self._graph_nodes: dict[int, object] = {}
         self.seen.add(id(self.nodes))
         # Up to Python 3.12.4, this module's referents include objects that it has freed. Taking
@@ -124,7 +124,7 @@ class Walk:
             path.append(node)
         return path[::-1]
 
-    def library_of(self, obj: object) -> Library | None:
+    def library_of(self, obj: object) -> LibraryMemory | None:
         """The library whose array this is."""
         self._traits_of_class(type(obj))
         return self._readers.get(id(type(obj)))

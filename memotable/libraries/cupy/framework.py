@@ -22,13 +22,13 @@ from memotable.cuda.framework import (
     Lender,
     dense_order,
 )
-from memotable.cuda.streams import is_pooled_torch_stream
 from memotable.errors import BackendError
 from memotable.host.layout import Order
-from memotable.libraries import CUDA_LIBRARIES
 from memotable.libraries.cupy.memory import allocator_of, pools
+from memotable.libraries.memory import of_all_libraries
 from memotable.libraries.modules import imported, release_of
 from memotable.libraries.torch.memory import started_torch
+from memotable.libraries.torch.streams import is_pooled_torch_stream
 from memotable.libraries.torch.tensors import dtype_of
 
 _OLDEST = 14, 1
@@ -79,7 +79,7 @@ def _check_driver(cupy: Any, version: int) -> None:
 
 class CupyFramework(Framework):
     has_allocator = True
-    libraries = CUDA_LIBRARIES
+    libraries = of_all_libraries()
 
     def __init__(self, driver_version: int) -> None:
         self._driver_version = driver_version

@@ -183,3 +183,6 @@ def _exposed(obj: Any) -> Array | None:
 def _plain_cast(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     """Between numbers, and with no ComplexWarning, which a hit would leave out."""
     return source.kind in "biufc" and target.kind in ("c" if source.kind == "c" else "biufc")
+
+
+ADAPTER = CupyAdapter

@@ -10,7 +10,7 @@ from operator import is_
 from typing import Any
 
 from memotable.libraries import peek
-from memotable.libraries.memory import Cache, Library, Memory, Pool, Segment
+from memotable.libraries.memory import Cache, LibraryMemory, Memory, Pool, Segment
 from memotable.libraries.modules import imported
 
 
@@ -32,7 +32,7 @@ def pools() -> list[Any]:
     return [default]
 
 
-class CupyMemory(Library):
+class CupyMemory(LibraryMemory):
     name = "cupy"
 
     @functools.cached_property
@@ -153,3 +153,6 @@ def _own_plan_cache() -> Any:
 def _work_areas(plan: Any, device: int) -> list[Any]:
     areas = plan.work_area if isinstance(plan.work_area, list) else [plan.work_area]
     return [area for area in areas if area is not None and area.device_id == device]
+
+
+MEMORY = CupyMemory()

@@ -324,3 +324,6 @@ class JaxAdapter(Adapter):
             raise DeclinedError
         host.flags.writeable = False
         return host, True
+
+
+ADAPTER = JaxAdapter

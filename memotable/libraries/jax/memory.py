@@ -5,7 +5,7 @@ from typing import Any
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import HOST, Cache, Library, Memory, Pool, Segment
+from memotable.libraries.memory import HOST, Cache, LibraryMemory, Memory, Pool, Segment
 from memotable.libraries.modules import imported
 
 _KEPT = (
@@ -19,7 +19,7 @@ def ordinal_of(device: Any) -> int:
     return int(device.local_hardware_id) if device.platform in ("gpu", "cuda") else HOST
 
 
-class JaxMemory(Library):
+class JaxMemory(LibraryMemory):
     name = "jax"
 
     def array_types(self) -> tuple[type, ...]:
@@ -80,3 +80,6 @@ def _started_devices() -> dict[int, Any]:
     clients = dict(peek.module_globals("jax._src.xla_bridge").get("_backends", {}))
     devices = [device for client in clients.values() for device in client.local_devices()]
     return {ordinal: device for device in devices if (ordinal := ordinal_of(device)) != HOST}
+
+
+MEMORY = JaxMemory()

@@ -29,7 +29,7 @@ class NumbaAdapter(Adapter):
         super().__init__(module, copier)
         if not is_installed("numba_cuda"):
             raise UnrecognizedError("this is Numba's own CUDA target: install numba-cuda")
-        require_version("numba-cuda", importlib.import_module("numba_cuda").__version__)
+        require_version("numba", importlib.import_module("numba_cuda").__version__)
         require_engine()
         require(module, "cudadrv.driver")
         if "simulator" in module.cudadrv.driver.__name__:
@@ -74,3 +74,6 @@ class NumbaAdapter(Adapter):
         view = self._listener.call(hint.value, hint.to_device, after, stream)
         retr += map(self._listener.naming_nothing, after)
         return view
+
+
+ADAPTER = NumbaAdapter

@@ -4,12 +4,12 @@ from typing import Any
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import Library, Memory, Pool
+from memotable.libraries.memory import LibraryMemory, Memory, Pool
 
 _DRIVER = "numba.cuda.cudadrv.driver"
 
 
-class NumbaMemory(Library):
+class NumbaMemory(LibraryMemory):
     name = "numba"
 
     def array_types(self) -> tuple[type, ...]:
@@ -73,3 +73,6 @@ def _contexts() -> dict[int, Any]:
     devices = dict(_attributes(peek.module_globals(_DRIVER).get("driver")).get("devices", {}))
     contexts = {ordinal: device.primary_context for ordinal, device in devices.items()}
     return {ordinal: context for ordinal, context in contexts.items() if context is not None}
+
+
+MEMORY = NumbaMemory()

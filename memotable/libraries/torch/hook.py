@@ -139,3 +139,6 @@ class TorchAdapter(Adapter):
         is_unseen = type(tensor) is torch.Tensor and not torch._C._is_torch_function_mode_enabled()
         if is_unseen and tensor.is_cpu and tensor.data_ptr() == address(a):
             tensors.link(tensor, *owner_of(a))
+
+
+ADAPTER = TorchAdapter

@@ -11,7 +11,7 @@ from typing import Any
 
 from memotable.concurrency.interrupts import atomic, ignoring, reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import HOST, Cache, Library, Memory, Pool, Segment
+from memotable.libraries.memory import HOST, Cache, LibraryMemory, Memory, Pool, Segment
 from memotable.libraries.modules import imported
 from memotable.libraries.torch.autograd import checkpoint_inputs, walk_graphs
 from memotable.sizes import KiB, MiB
@@ -39,7 +39,7 @@ def ordinal_of(device: Any) -> int | None:
     return device.index if kind == "cuda" else HOST if kind == "cpu" else None
 
 
-class TorchMemory(Library):
+class TorchMemory(LibraryMemory):
     name = "torch"
 
     @functools.cached_property
@@ -242,3 +242,6 @@ def _workspace_sizes(torch: Any) -> set[int]:
     if setting:
         return {sum(int(size) * KiB * int(count) for size, count in setting)}
     return {32 * MiB, 8 * MiB + 128 * KiB}  # These are the defaults from Hopper on, and before it.
+
+
+MEMORY = TorchMemory()

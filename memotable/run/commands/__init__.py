@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from memotable import __version__
 from memotable.errors import MemoTableError
-from memotable.libraries.modules import LIBRARIES
+from memotable.libraries.catalog import LIBRARIES
 from memotable.run.commands.run import run
 from memotable.run.commands.seccomp import DESCRIPTION, seccomp
 from memotable.run.options import Run

@@ -19,7 +19,8 @@ from memotable.detect.advice import describe_detector
 from memotable.detect.registry import registry
 from memotable.diagnostics.transfers import format_seconds
 from memotable.errors import BackendError, MemoTableError
-from memotable.libraries.modules import LIBRARIES, is_installed
+from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.modules import is_installed
 from memotable.run.commands import measure
 from memotable.settings import choose_libraries
 from memotable.sizes import MiB, format_size
@@ -30,9 +31,7 @@ _PACKAGES = (
     "xxhash",
     "jinja2",
     "cuda-bindings",
-    "torch",
-    "jax",
-    "numba-cuda",
+    *(library.distribution for name, library in LIBRARIES.items() if name != "cupy"),
     "distributed",
 )
 _CUPY_BUILDS = ("cupy", "cupy-cuda12x", "cupy-cuda13x")

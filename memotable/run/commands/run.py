@@ -13,7 +13,8 @@ from pathlib import Path
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.errors import MemoTableError
-from memotable.libraries.modules import LIBRARIES, is_installed
+from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.modules import is_installed
 from memotable.run.ending import say
 from memotable.run.ledger import Address, create_ledger
 from memotable.run.options import Run

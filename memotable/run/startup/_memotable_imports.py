@@ -16,6 +16,21 @@ if TYPE_CHECKING:
 # `importlib.machinery` has this too, but importing that would load modules of its own.
 _PathFinder: "Any" = sys.modules["_frozen_importlib_external"].PathFinder
 _ours: "dict[str, ModuleType]" = {}  # These are the standard modules that the program hides.
+PACKAGE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
+
+
+def load_alone(name: str) -> "Any":
+    """Load a module such as "_native.cores", without its package or a trace in `sys.modules`."""
+    folder = os.path.join(PACKAGE, name.partition(".")[0])
+    spec = _PathFinder.find_spec(f"memotable.{name}", [folder])
+    if spec is None:
+        raise ImportError(name)
+    is_imported = spec.name in sys.modules
+    module = spec.loader.create_module(spec) or type(sys)(spec.name)
+    spec.loader.exec_module(module)
+    if not is_imported:
+        sys.modules.pop(spec.name, None)
+    return module
 
 
 class OurImports:

@@ -4,12 +4,7 @@ only CUDA code is in a C++ library. Importing the package would take far longer 
 import os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-_PathFinder: "Any" = sys.modules["_frozen_importlib_external"].PathFinder
-_PACKAGE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
+_imports = __import__("_memotable_imports")
 
 
 def start(is_main: bool) -> "str | None":
@@ -20,7 +15,7 @@ def start(is_main: bool) -> "str | None":
     if is_off or not has_stable_abi or not (is_main or _has_this_memotable()):
         return None
     try:
-        engine, cores = _load("engine"), _load("cores")
+        engine, cores = _imports.load_alone("_native.engine"), _imports.load_alone("_native.cores")
     except ImportError:  # The hook will meet the same error, and say so.
         return None
     if not os.environ.get("MEMOTABLE_RUN"):  # This run leaves child processes alone.
@@ -33,20 +28,6 @@ def _has_this_memotable() -> bool:
     for finder in sys.meta_path:
         spec = finder.find_spec("memotable", None) if hasattr(finder, "find_spec") else None
         if spec is not None:
-            return os.path.realpath(os.path.dirname(spec.origin or "")) == os.path.realpath(
-                _PACKAGE
-            )
+            found, ours = os.path.dirname(spec.origin or ""), str(_imports.PACKAGE)
+            return os.path.realpath(found) == os.path.realpath(ours)
     return False
-
-
-def _load(name: str) -> "Any":
-    """Load a module of `memotable._native`, and leave no trace of it in `sys.modules`."""
-    spec = _PathFinder.find_spec(f"memotable._native.{name}", [os.path.join(_PACKAGE, "_native")])
-    if spec is None:
-        raise ImportError(name)
-    is_imported = spec.name in sys.modules
-    module = spec.loader.create_module(spec) or type(sys)(spec.name)
-    spec.loader.exec_module(module)
-    if not is_imported:
-        sys.modules.pop(spec.name, None)
-    return module

@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 
     from memotable.run.startup._memotable_imports import OurImports
 
-WATCHED = frozenset(["cupy", "torch", "jax", "numba.cuda", "memotable"])
+_LIBRARIES = __import__("_memotable_imports").load_alone("libraries.catalog").LIBRARIES
+WATCHED = frozenset(["memotable", *(library.module for library in _LIBRARIES.values())])
 # The hook imports these only when it needs them.
 _IMPORTED_LATER = (
     "concurrent.futures.thread",
-    *(f"memotable.libraries.{library}.hook" for library in ("cupy", "torch", "jax", "numba")),
+    *(f"memotable.libraries.{library}.hook" for library in _LIBRARIES),
     "memotable.libraries.cupy.framework",
     "memotable.cuda.libcuda",
 )
