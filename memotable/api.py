@@ -7,7 +7,7 @@ from memotable import tracing
 from memotable.cache.buffers import DeviceBuffer
 from memotable.cache.calls import Answer, ask
 from memotable.cache.inserts import insert
-from memotable.cache.requests import Want
+from memotable.cache.requests import CallKind
 from memotable.cache.stats import Stats
 from memotable.cache.store import Store, open_stores
 from memotable.concurrency.interrupts import ignoring
@@ -27,7 +27,7 @@ from memotable.memory.resources.base import attach, backend_under
 from memotable.settings import check_mode, default_limit, default_mode
 from memotable.sizes import parse_size
 
-_COPY, _SHARED = Want.COPY, Want.SHARED  # A global is quicker to reach than a member.
+_COPY, _SHARED = CallKind.COPY, CallKind.SHARED  # A global is quicker to reach than a member.
 
 
 class MemoTable:
@@ -121,7 +121,13 @@ class MemoTable:
             reaper.drain()
 
     def _ask(
-        self, want: Want, a: Any, dtype: Any, order: str | None, stream: Any, validate: str | None
+        self,
+        want: CallKind,
+        a: Any,
+        dtype: Any,
+        order: str | None,
+        stream: Any,
+        validate: str | None,
     ) -> Answer:
         store = self._store
         mode = store.validate if validate is None else check_mode(validate)
@@ -203,11 +209,11 @@ class MemoTable:
             A device array for reading, or None if `a` is absent, has changed, or was written on the
             device.
         """
-        return self._ask(Want.LOOKUP, a, dtype, order, stream, None)[0]
+        return self._ask(CallKind.LOOKUP, a, dtype, order, stream, None)[0]
 
     def __contains__(self, a: Any) -> bool:
         """Whether `lookup` would find the host array `a`."""
-        return self._ask(Want.PRESENCE, a, None, None, None, None)[0] is not None
+        return self._ask(CallKind.PRESENCE, a, None, None, None, None)[0] is not None
 
     def buffer(
         self,
@@ -231,11 +237,11 @@ class MemoTable:
             OutOfMemoryError: The entry does not fit on the device, or within the limit.
         """
         store = self._store
-        array, mirror, span = self._ask(_SHARED, a, dtype, order, stream, validate)
+        array, entry, span = self._ask(_SHARED, a, dtype, order, stream, validate)
 
         def drop() -> None:
-            if mirror is not None:
-                store.discard_range(mirror, span, "free", overlapping=False)
+            if entry is not None:
+                store.discard_range(entry, span, "free", overlapping=False)
             reaper.drain()
 
         context = store.backend.current()
@@ -356,7 +362,7 @@ class MemoTable:
 
     def __repr__(self) -> str:
         store = self._store
-        state = "closed" if store.closed else f"{len(store.entries())} entries"
+        state = "closed" if store.closed else f"{len(store.live_entries())} entries"
         return f"<MemoTable {store.name!r} on {self.backend.name}, {state}>"
 
 

@@ -6,11 +6,11 @@ import os
 
 logger = logging.getLogger("memotable.gc")
 
-tracing = functools.partial(logger.isEnabledFor, logging.DEBUG)
+enabled = functools.partial(logger.isEnabledFor, logging.DEBUG)
 
 
-def trace(tag: str, message: str, *args: object) -> None:
-    """Log one event. Paths that must be fast ask `tracing()` before they build arguments."""
+def log(tag: str, message: str, *args: object) -> None:
+    """Log one event. Paths that must be fast ask `enabled()` before they build arguments."""
     logger.debug(f"{tag}: {message}", *args)
 
 

@@ -45,8 +45,8 @@ def settle(table, a, **options):
 
 def methods(table):
     """How each entry is checked, oldest first."""
-    return [mirror.monitor.method for mirror in table._store.entries()]
+    return [entry.monitor.method for entry in table._store.live_entries()]
 
 
 def reasons(table):
-    return [mirror.monitor.reason for mirror in table._store.entries()]
+    return [entry.monitor.reason for entry in table._store.live_entries()]

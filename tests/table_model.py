@@ -298,7 +298,7 @@ class Model:
         for result, values, _ in self.results:
             assert same(getattr(result, "array", result), values)
         stats = table.stats()
-        assert stats.entries == len(table) == len(table._store.entries())
+        assert stats.entries == len(table) == len(table._store.live_entries())
         for ordinal, device in emulator.devices.items():
             blocks, mine = list(device.blocks), table.stats(ordinal)
             kept = [block.nbytes for block in blocks if block.state is State.KEPT]

@@ -144,7 +144,7 @@ def test_a_slice_reports_the_tests_that_differ(importable, capsys):
 
         def test_always(): pass
         def test_never(): assert False
-        def test_thresholds(): assert rules.SMALLEST > 64
+        def test_thresholds(): assert rules.MIN_BYTES > 64
     """
     (package := importable / "toy_library").mkdir()
     (package / "__init__.py").touch()

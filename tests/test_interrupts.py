@@ -28,8 +28,8 @@ from memotable.copy.staging.pins import pins_of
 from memotable.cuda.backends import get_backend
 from memotable.hook import copies
 from memotable.hook.adapter import Adapter, find_array_owner
-from memotable.hook.copier import Copier
-from memotable.hook.naming import Listener
+from memotable.hook.naming import UploadListener
+from memotable.hook.state import HookState
 from memotable.host.layout import Layout
 from memotable.resources import CachingResource, DriverResource, PoolResource, TrackingResource
 from memotable.testing import EmulatedBackend
@@ -139,20 +139,20 @@ def refresh_under_a_result(s):
 
 def through_the_hook(s, ptr):
     """An upload and a download, as an adapter makes them, for the device memory at `ptr`."""
-    copier, library = Copier(lambda: s.table), Adapter(None, None)
+    state, library = HookState(lambda: s.table), Adapter(None, None)
     library.name, context = "toy", s.backend.current()
 
     def upload(a):
         def ours(copy):
             copy.send(context, Layout.of(a), ptr, context.stream)
 
-        copies.upload(library, copier, a, ours, pytest.fail)
+        copies.upload(library, state, a, ours, pytest.fail)
 
     def download(a):
         def ours(store):
             copies.fetch(store, context, a, ptr, context.stream)
 
-        copies.download(library, copier, a.nbytes, ours, pytest.fail)
+        copies.download(library, state, a.nbytes, ours, pytest.fail)
 
     return upload, download
 
@@ -177,7 +177,7 @@ def named_uploads(s):
     s.spare = memotable.upload(x := s.host(MiB), backend=s.backend)
     library = Adapter(None, None)
     library.name = "toy"
-    listener = Listener(library, Copier(lambda: s.table), find_array_owner)
+    listener = UploadListener(library, HookState(lambda: s.table), find_array_owner)
 
     def upload():
         answer = listener.ask(x, (x.ctypes.data, x.nbytes, pointer(s.spare), 1, 0))
@@ -440,7 +440,7 @@ def strike(name, backend, stream, striker, discarded):
         assert (raised is None, discarded) == (striker.struck is None, [])
         assert thread_state(backend) == before
         assert may_wait_for(Rank.ENTRY), "a lock is still held"
-        assert not any(is_held_here(mirror.lock) for mirror in store_of(scene.table).mirrors)
+        assert not any(is_held_here(entry.lock) for entry in store_of(scene.table).entries)
         if backend.name == "emulated":
             assert all(each._state == "idle" for each in backend.driver._devices[0].listed)
         if "async" in name:  # An interrupt does not cancel a copy that has started.
@@ -453,7 +453,7 @@ def strike(name, backend, stream, striker, discarded):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_signal_may_land_anywhere(name, place, monkeypatch):
     # On a GPU each reclaim would end in a slow search for holders, which has a test of its own.
-    monkeypatch.setattr("memotable.memory.reclaim._WORTH_EXPLAINING", 1 << 62)
+    monkeypatch.setattr("memotable.memory.reclaim._MIN_EXPLAINED_BYTES", 1 << 62)
     discarded, struck, failures = unraisable_errors(monkeypatch), 0, []
     with no_gc(), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

@@ -16,7 +16,7 @@ COPY = """
 import numpy as np, memotable
 from memotable.diagnostics.traffic import Reason, traffic
 scope = {"__package__": "torch", "traffic": traffic, "Reason": Reason}
-exec("def copy(): traffic.line('torch', 'upload').add(1 << 22, 0.001, 0, Reason.NEW)", scope)
+exec("def copy(): traffic.call_site('torch', 'upload').add(1 << 22, 0.001, 0, Reason.NEW)", scope)
 copy = scope["copy"]
 """
 

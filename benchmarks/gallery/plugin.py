@@ -32,14 +32,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(recorder := Recorder(config.getoption("outcomes")))
     if config.getoption("hook"):
-        rules.SMALLEST = jax_adapter.SMALLEST = jax_adapter.SMALLEST_UNCACHED = THRESHOLD
+        rules.MIN_BYTES = jax_adapter.SMALLEST = jax_adapter.SMALLEST_UNCACHED = THRESHOLD
         if (native := loader.extension()) is not None:
             native.set_smallest_copy(THRESHOLD)
         # JAX would keep copies this small: they pay for no compiling, and are worth no wait.
         arrays.FIRST_BUDGET, jax_adapter.STOCK_BYTES_PER_S = math.inf, THRESHOLD
         copies.Upload.send = recorder.counting("uploads", copies.Upload.send)
         copies.fetch = recorder.counting("downloads", copies.fetch)
-        naming.Listener.note = recorder.counting_named(naming.Listener.note)
+        naming.UploadListener.note = recorder.counting_named(naming.UploadListener.note)
         hook.install_lazily(memotable.default_table)
 
 

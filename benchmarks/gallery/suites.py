@@ -23,7 +23,7 @@ _ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share the device.
 }
 _COMPLETE = None, "exited with status 1"  # pytest's status is 1 when some tests have failed.
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,8 @@ def describe(name: str, stock: Outcomes, hooked: Outcomes) -> str:
         f"{len(stock.passed)} of {len(stock.tests)} passed without the hook, "
         f"and {len(hooked.passed)} of {len(hooked.tests)} with it",
         *([describe_copies(hooked.copies)] if hooked.copies else []),
-        *found[:_MOST_SHOWN],
-        *([f"and {len(found) - _MOST_SHOWN} more"] if len(found) > _MOST_SHOWN else []),
+        *found[:_MAX_SHOWN],
+        *([f"and {len(found) - _MAX_SHOWN} more"] if len(found) > _MAX_SHOWN else []),
     ]
     return "\n  ".join(lines)
 

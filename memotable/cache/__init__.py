@@ -1,1 +1,1 @@
-"""The table itself: mirrors of host buffers, the views served from them, and eviction."""
+"""The table itself: entries of host buffers, the views served from them, and eviction."""

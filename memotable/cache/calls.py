@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.first_upload import first_upload
 from memotable.cache.hits import hit, new_plan, plan_for_bytes
-from memotable.cache.owners import Owner, Plan
-from memotable.cache.requests import Request, Want
+from memotable.cache.owners import HitPlan, Owner
+from memotable.cache.requests import CallKind, Request
 from memotable.cache.store import Store
 from memotable.copy.arguments import assign
 from memotable.copy.synchronous import new_like
@@ -23,30 +23,30 @@ from memotable.host.memory import address, array_at
 from memotable.host.tokens import token_of
 from memotable.libraries.inputs import as_host_array, find_owner, owner_of
 
-_COPY, _FILL, _HOOKED, _SHARED, _LOOKUP, _PRESENCE = Want  # Globals are quicker to reach.
+_COPY, _FILL, _HOOKED, _SHARED, _LOOKUP, _PRESENCE = CallKind  # Globals are quicker to reach.
 
-Answer = tuple[DeviceArray | None, Mirror | None, Span]  # The result, and where it came from.
+Answer = tuple[DeviceArray | None, Entry | None, Span]  # The result, and where it came from.
 _NOWHERE = None, (0, 0)
 
 
 def ask(
     store: Store,
     context: Context,
-    want: Want,
+    kind: CallKind,
     a: Any,
     dtype: Any,
     order: Any,
     stream: Stream,
     mode: str,
 ) -> Answer:
-    """For `Want.PRESENCE` the result is True or None."""
+    """For `CallKind.PRESENCE` the result is True or None."""
     owner: object
     bounds: Span | None
     if type(a) is np.ndarray and (dtype is None or not a.dtype.hasobject):
         host = a
         owner, bounds = (token_of(a), None) if a.flags.owndata else owner_of(a)
     elif (array := context.framework.on_device(a)) is not None:
-        return _already_there(store, context, want, array, dtype, order, stream), *_NOWHERE
+        return _already_there(store, context, kind, array, dtype, order, stream), *_NOWHERE
     else:
         host, order = as_host_array(a, dtype), order_for(a, order)
         owner, bounds = find_owner(a, host)
@@ -62,38 +62,38 @@ def ask(
         store.check_open()
         # An emulated device array is an ndarray too, but never has a record.
         if record is None and (array := context.framework.on_device(host)) is not None:
-            return _already_there(store, context, want, array, dtype, order, stream), *_NOWHERE
+            return _already_there(store, context, kind, array, dtype, order, stream), *_NOWHERE
         layout = Layout(host, frozen(target_dtype(host, dtype)), target_order(host, order))
         if record is not None and layout.plain:
             plan = new_plan(record, context, start, layout.nbytes)
             _remember(record, key, plan, layout, host.dtype, dtype, order)
     result, ptr = None, 0
     try:
-        if want is _COPY:
-            # The copy is what the caller needs, so it gets its room before the mirror does.
+        if kind is _COPY:
+            # The copy is what the caller needs, so it gets its room before the entry does.
             result, ptr = new_like(context, layout, stream, store.resource)
-        if plan is not None and (array := hit(store, plan, want, ptr, stream, mode)) is not None:
-            return result if ptr else array, plan.mirror, plan.route.span
-        if record is None and (ptr or want is _SHARED) and _is_whole(start, layout, bounds):
-            mirror = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
-            if (array := first_upload(store, mirror, want, layout, ptr, stream, mode)) is not None:
-                return result if ptr else array, mirror, (0, layout.nbytes)
-        request = Request(store, context, want, host, owner, bounds, layout, stream, mode)
+        if plan is not None and (array := hit(store, plan, kind, ptr, stream, mode)) is not None:
+            return result if ptr else array, plan.entry, plan.route.span
+        if record is None and (ptr or kind is _SHARED) and _is_whole(start, layout, bounds):
+            entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
+            if (array := first_upload(store, entry, kind, layout, ptr, stream, mode)) is not None:
+                return result if ptr else array, entry, (0, layout.nbytes)
+        request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
         request.fill_in(result, ptr)
     finally:
         result = None  # Otherwise a traceback would keep the allocation.
     request.run(plan)
-    if request.mirror is None:
+    if request.entry is None:
         return request.result, *_NOWHERE
-    if record is not None and (plan is None or plan.mirror is not request.mirror):
-        plan = Plan(request.mirror, request.route, layout.nbytes)
+    if record is not None and (plan is None or plan.entry is not request.entry):
+        plan = HitPlan(request.entry, request.route, layout.nbytes)
         _remember(record, key, plan, layout, host.dtype, dtype, order)
-    answer = request.found if want is _PRESENCE else request.result
-    return answer, request.mirror, request.route.span
+    answer = request.found if kind is _PRESENCE else request.result
+    return answer, request.entry, request.route.span
 
 
 def _remember(
-    record: Owner, key: Hashable, plan: Plan | None, layout: Layout, source: Any, *arguments: Any
+    record: Owner, key: Hashable, plan: HitPlan | None, layout: Layout, source: Any, *arguments: Any
 ) -> None:
     if plan is not None:
         plan.layout, plan.arguments = layout, (source, *arguments)
@@ -127,12 +127,12 @@ def fill(
     by_hook: bool = False,
 ) -> Filled:
     """Queue a copy of `host` to the dense array at `ptr`, which any library may have allocated."""
-    want, record, plan = _HOOKED if by_hook else _FILL, store.find(owner, bounds), None
+    kind, record, plan = _HOOKED if by_hook else _FILL, store.find(owner, bounds), None
     if record is not None and layout.plain:
         plan = plan_for_bytes(record, context, address(host), layout.nbytes)
-    if plan is not None and hit(store, plan, want, ptr, stream, store.validate):
+    if plan is not None and hit(store, plan, kind, ptr, stream, store.validate):
         return HIT
-    return _send(store, context, want, host, owner, bounds, layout, plan, ptr, stream)
+    return _send(store, context, kind, host, owner, bounds, layout, plan, ptr, stream)
 
 
 def fill_bytes(
@@ -157,30 +157,36 @@ def fill_bytes(
 def _send(
     store: Store,
     context: Context,
-    want: Want,
+    kind: CallKind,
     host: Array,
     owner: object,
     bounds: Span,
     layout: Layout,
-    plan: Plan | None,
+    plan: HitPlan | None,
     ptr: int,
     stream: Stream,
 ) -> Filled:
     """The rest of `fill` and `fill_bytes`, when `hit` has not served them."""
     mode = store.validate
     if store.find(owner, bounds) is None and _is_whole(address(host), layout, bounds):
-        mirror = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
-        if first_upload(store, mirror, want, layout, ptr, stream, mode):
-            return Filled(layout.nbytes, 0, not mirror.dropped)
-    request = Request(store, context, want, host, owner, bounds, layout, stream, mode)
+        entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
+        if first_upload(store, entry, kind, layout, ptr, stream, mode):
+            return Filled(layout.nbytes, 0, not entry.dropped)
+    request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
     request.fill_in(None, ptr)
     request.run(plan)
-    cached = request.mirror is not None and not request.mirror.dropped
+    cached = request.entry is not None and not request.entry.dropped
     return Filled(request.sent, request.changed, cached)
 
 
 def _already_there(
-    store: Store, context: Context, want: Want, array: Any, dtype: Any, order: Any, stream: Stream
+    store: Store,
+    context: Context,
+    kind: CallKind,
+    array: Any,
+    dtype: Any,
+    order: Any,
+    stream: Stream,
 ) -> DeviceArray | None:
     """As in cupy.asarray: the array itself, unless it must be converted or change devices."""
     store.check_open()
@@ -190,7 +196,7 @@ def _already_there(
     keeps_dtype = dtype is None or not layout.cast  # A view can be in the other byte order.
     if keeps_dtype and keeps_order and view.device == context.device.ordinal:
         return array
-    if want is _LOOKUP or want is _PRESENCE:
+    if kind is _LOOKUP or kind is _PRESENCE:
         return None
     result, _ = new_like(context, layout, stream, store.resource)
     try:

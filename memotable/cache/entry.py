@@ -1,4 +1,4 @@
-"""A mirror: the parts of one image of a host buffer that are on the device."""
+"""An entry: the parts of one image of a host buffer that are on the device."""
 
 import time
 from collections.abc import Callable, Hashable
@@ -19,22 +19,23 @@ if TYPE_CHECKING:
     from memotable.cache.lru import DeviceLRU
 
 EVERYTHING: Span = (0, 1 << 64)
-_MOST_WRITES = 32
+_MAX_WRITES = 32
 
 
 def _nobody() -> None:
     return None
 
 
-class Mirror:
+class Entry:
     """What users know as an entry.
 
     `lock` is held across a check or an upload, and guards the extents and the monitor. Removal
-    never waits for it: whoever holds it last disposes of a mirror that has been dropped.
+    never waits for it: whoever holds it last disposes of an entry that has been dropped.
     """
 
     __slots__ = (
         "born",
+        "busy_range",
         "context",
         "derived",
         "dropped",
@@ -49,7 +50,6 @@ class Mirror:
         "monitor",
         "owned",
         "owner",
-        "protected",
         "site",
         "unchecked",
         "useful",
@@ -68,10 +68,10 @@ class Mirror:
         self.dropped = False  # It has left the table.
         # None while nobody is at work. Otherwise the extents over this range must not be evicted,
         # not even by a finalizer on the thread that holds the lock.
-        self.protected: Span | None = None
+        self.busy_range: Span | None = None
         # Which extent serves each range. A newer extent can take over a part of an older one.
         self.extents: RangeMap[Extent] = RangeMap()
-        self.owned: dict[Extent, None] = {}  # All that the budget counts for this mirror.
+        self.owned: dict[Extent, None] = {}  # All that the budget counts for this entry.
         self.derived: dict[Hashable, Extent] | None = None  # See derived.py.
         self.written: tuple[Span, ...] = ()  # We wrote these addresses. The table's lock guards it.
         self.unchecked = False  # Under trust, lent bytes have been copied within it: see loans.py.
@@ -91,13 +91,13 @@ class Mirror:
     def forget_owner(self) -> None:
         self.owner = _nobody
 
-    def protect(self, span: Span = EVERYTHING) -> None:
+    def set_busy(self, span: Span = EVERYTHING) -> None:
         """With the lock: say that work is going on, and which range it must be able to rely on."""
-        self.protected = span
+        self.busy_range = span
 
     def is_busy_with(self, extent: Extent) -> bool:
-        """To any thread but the one at work, a mirror is busy with all its extents."""
-        if (span := self.protected) is None:
+        """To any thread but the one at work, an entry is busy with all its extents."""
+        if (span := self.busy_range) is None:
             return False
         if span is EVERYTHING or not is_held_here(self.lock):
             return True
@@ -108,7 +108,7 @@ class Mirror:
     def note_written(self, addresses: Span) -> None:
         """With the table's lock: memotable has written host memory, so even trust must look."""
         written = (*self.written, addresses)
-        if len(written) > _MOST_WRITES:
+        if len(written) > _MAX_WRITES:
             written = ((min(written)[0], max(stop for _, stop in written)),)
         self.written = written
 
@@ -149,7 +149,7 @@ class Mirror:
         if not take(self.lock):
             return False
         try:
-            if self.protected is not None:
+            if self.busy_range is not None:
                 return False
             self.monitor.close()
             self.extents.clear()

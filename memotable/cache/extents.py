@@ -1,4 +1,4 @@
-"""An extent: one allocation of a mirror, and the windows that have been lent out of it."""
+"""An extent: one allocation of an entry, and the windows that have been lent out of it."""
 
 import time
 import weakref
@@ -15,7 +15,7 @@ from memotable.memory.allocation import Allocation
 from memotable.memory.block import Block
 
 if TYPE_CHECKING:
-    from memotable.cache.entry import Mirror
+    from memotable.cache.entry import Entry
 
 ALIGNMENT = 256  # That of every shared result.
 SMALLEST_WINDOW = 16  # A window covers at least one part in this many of its extent.
@@ -38,24 +38,24 @@ class Loan:
 
 
 class Extent:
-    """The unit of eviction. Its mirror's lock guards it, except for the fields of the budget."""
+    """The unit of eviction. Its entry's lock guards it, except for the fields of the budget."""
 
     __slots__ = (
         "_windows",
         "allocation",
         "charged",
+        "entry",
         "generation",
         "last_use",
         "loan",
-        "mirror",
         "start",
         "stop",
     )
 
     allocation: Allocation
 
-    def __init__(self, mirror: "Mirror", span: Span) -> None:
-        self.mirror = mirror
+    def __init__(self, entry: "Entry", span: Span) -> None:
+        self.entry = entry
         self.start, self.stop = span  # The allocation holds this range of the image.
         self.charged: int | None = None  # The bytes that the budget counts for it, while it does.
         # Only a derived result has this: the monitor's generation that it was made from.
@@ -81,7 +81,7 @@ class Extent:
 
     @property
     def in_use(self) -> bool:
-        return self.lease() is not None or self.mirror.is_busy_with(self)
+        return self.lease() is not None or self.entry.is_busy_with(self)
 
     @property
     def lost(self) -> bool:

@@ -1,9 +1,9 @@
-"""Bringing a range of a mirror up to date: which extents to make, and what to send to them."""
+"""Bringing a range of an entry up to date: which extents to make, and what to send to them."""
 
 import functools
 
 from memotable.cache import loans
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.extents import Extent
 from memotable.cache.results import copy_part
 from memotable.cache.store import Store
@@ -18,10 +18,10 @@ from memotable.host.ranges import clip, round_out, total
 from memotable.memory import stages
 from memotable.sizes import KiB, MiB
 
-# A mirror with this many extents keeps no more small ranges, so the table's limit also bounds the
+# An entry with this many extents keeps no more small ranges, so the table's limit also bounds the
 # host memory that its bookkeeping takes.
-_MANY_EXTENTS, _SMALL_RANGE = 4096, 64 * KiB
-_MOST_PARTS = 8  # A range that lies in more extents than this is worth moving into one.
+_MAX_EXTENTS, _SMALL_RANGE = 4096, 64 * KiB
+_MAX_PARTS = 8  # A range that lies in more extents than this is worth moving into one.
 SMALLEST_PART = 1 * MiB  # Less than this of an array that can never fit is not worth keeping.
 # From this size, a new extent is filled on our own stream. The copy then overlaps the caller's
 # queued work, and neither the staging buffers nor a read-back wait behind it.
@@ -37,10 +37,10 @@ def allocate(
     store: Store, extent: Extent, growth: int, stream: Stream, needed: bool, lendable: bool
 ) -> bool:
     """Count a new extent for `growth` bytes, and get its memory. Only a `needed` one raises."""
-    mirror, context = extent.mirror, extent.mirror.context
-    mirror.owned[extent] = None
+    entry, context = extent.entry, extent.entry.context
+    entry.owned[extent] = None
     try:
-        if mirror.lru.reserve(context, extent, growth, needed):
+        if entry.lru.reserve(context, extent, growth, needed):
             resource, nbytes = store.resource_in(context), extent.stop - extent.start
             if store.gives_way and (giving_way := store.giving_way(context)) is not None:
                 extent.allocation = giving_way.allocate(resource, nbytes, stream, needed, lendable)
@@ -49,28 +49,28 @@ def allocate(
             return True
     except OutOfMemoryError:
         if needed:
-            mirror.release(extent)
+            entry.release(extent)
             raise
-    mirror.release(extent)
+    entry.release(extent)
     return False
 
 
 class Fill:
-    """One call's work on one range. The caller holds the mirror's lock."""
+    """One call's work on one range. The caller holds the entry's lock."""
 
-    __slots__ = ("_mirror", "_mode", "_span", "_store", "_stream", "missing", "reused", "sent")
+    __slots__ = ("_entry", "_mode", "_span", "_store", "_stream", "missing", "reused", "sent")
 
     def __init__(
         self,
         store: Store,
-        mirror: Mirror,
+        entry: Entry,
         span: Span,
         missing: list[Span],
         stream: Stream,
         mode: str,
     ) -> None:
         self._store = store
-        self._mirror = mirror
+        self._entry = entry
         self._span = span
         self._stream = stream
         self._mode = mode
@@ -81,7 +81,7 @@ class Fill:
     def as_window(self, needed: bool) -> Extent | None:
         """Make one extent hold the range at an aligned address, if that wastes little memory."""
         span = self._span
-        parts = self._mirror.extents.within(span)
+        parts = self._entry.extents.within(span)
         if not parts:
             return self._relocate(span, needed, lendable=True) if self._is_kept(span) else None
         start, stop, extent = parts[0]
@@ -94,17 +94,17 @@ class Fill:
 
     def in_parts(self, join: bool) -> None:
         """Update what there is room for. With `join`, one extent is better than two."""
-        span, extents = self._span, self._mirror.extents
+        span, extents = self._span, self._entry.extents
         parts = extents.within(span)
         pieces = len(parts) + len(extents.gaps(span))
-        if pieces > (1 if join else _MOST_PARTS):
+        if pieces > (1 if join else _MAX_PARTS):
             joined = span if self._can_absorb(parts) else self._hull(parts) if join else None
             if joined is not None and self._relocate(joined) is not None:
                 return
         for start, stop, _ in parts if self.missing else ():
             self._update((start, stop))
-        lru, context = self._mirror.lru, self._mirror.context
-        itemsize = self._mirror.image.dtype.itemsize
+        lru, context = self._entry.lru, self._entry.context
+        itemsize = self._entry.image.dtype.itemsize
         for gap in extents.gaps(span) if self.missing else ():
             if not lru.could_fit(context, gap[1] - gap[0]):
                 if (room := lru.room(context)) < SMALLEST_PART or join:
@@ -114,11 +114,11 @@ class Fill:
                 self._relocate(gap)
 
     def _is_kept(self, gap: Span) -> bool:
-        return gap[1] - gap[0] >= _SMALL_RANGE or len(self._mirror.extents) < _MANY_EXTENTS
+        return gap[1] - gap[0] >= _SMALL_RANGE or len(self._entry.extents) < _MAX_EXTENTS
 
     def _update(self, span: Span) -> None:
         """Update a range of one extent. That is looked up afresh, as any move can replace it."""
-        extents = self._mirror.extents
+        extents = self._entry.extents
         [(_, _, extent)] = extents.overlapping(span)
         if not self._patch(extent, span):
             self._relocate(self._blocked(extent, span))
@@ -137,7 +137,7 @@ class Fill:
         start = min(low, *(extent.start for *_, extent in parts))
         stop = max(high, *(extent.stop for *_, extent in parts))
         # A gap outside the range would have to be read from the host, though nobody asks for it.
-        extents = self._mirror.extents
+        extents = self._entry.extents
         has_gaps = extents.gaps((start, low)) or extents.gaps((high, stop))
         return (start, stop) if stop - start <= 2 * (high - low) and not has_gaps else None
 
@@ -150,7 +150,7 @@ class Fill:
         lent = [w for w in extent.lent() if any(overlap(w, part) for part in stale)]
         if not lent:
             return span
-        itemsize = self._mirror.image.dtype.itemsize
+        itemsize = self._entry.image.dtype.itemsize
         return clip(round_out((min(lent)[0], max(stop for _, stop in lent)), itemsize), span)
 
     def _patch(self, extent: Extent, span: Span) -> bool:
@@ -170,13 +170,13 @@ class Fill:
         self, span: Span, needed: bool = False, lendable: bool = False, compact: bool = True
     ) -> Extent | None:
         """Give `span` a new extent. What is valid is copied on the device, and the rest is sent."""
-        mirror, context = self._mirror, self._mirror.context
-        parts = mirror.extents.within(span)
-        spans = merge([*self._stale(span), *mirror.extents.gaps(span)]) if parts else [span]
+        entry, context = self._entry, self._entry.context
+        parts = entry.extents.within(span)
+        spans = merge([*self._stale(span), *entry.extents.gaps(span)]) if parts else [span]
         kept = [(*ok, old) for a, b, old in parts for ok in subtract((a, b), spans)]
-        replaced = mirror.replaced_by(span) if parts else set()
+        replaced = entry.replaced_by(span) if parts else set()
         stream = stream_for(context, 0 if kept else span[1] - span[0], self._stream)
-        extent = Extent(mirror, span)
+        extent = Extent(entry, span)
         if not self._allocate(extent, replaced, stream, needed, lendable):
             return None
         for start, stop, old in kept:
@@ -185,9 +185,9 @@ class Fill:
         try:
             self._check_sources(kept, stream)
         except loans.SpoiledError:
-            mirror.release(extent)
+            entry.release(extent)
             raise
-        mirror.install(extent, replaced)
+        entry.install(extent, replaced)
         if spans:
             self._send(extent, spans, stream, fresh=not (parts or self.reused))
         for old in {old for *_, old in parts} - replaced if compact else ():
@@ -201,33 +201,33 @@ class Fill:
 
     def _compact(self, extent: Extent) -> None:
         """Move the rest out of an extent of which newer ones have taken over more than half."""
-        served = self._mirror.served_by(extent)
+        served = self._entry.served_by(extent)
         for span in served if 2 * total(served) < extent.nbytes else ():
-            if self._mirror.extents.within(span) == [(*span, extent)]:  # It may have been evicted.
+            if self._entry.extents.within(span) == [(*span, extent)]:  # It may have been evicted.
                 self._relocate(span, compact=False)
 
     def _allocate(
         self, extent: Extent, replaced: set[Extent], stream: Stream, needed: bool, lendable: bool
     ) -> bool:
         growth = max(extent.nbytes - sum([old.charged or 0 for old in replaced]), 0)
-        # The mirror's other extents may give way to this one.
-        self._mirror.protect((min(self._span[0], extent.start), max(self._span[1], extent.stop)))
+        # The entry's other extents may give way to this one.
+        self._entry.set_busy((min(self._span[0], extent.start), max(self._span[1], extent.stop)))
         try:
             return allocate(self._store, extent, growth, stream, needed, lendable)
         finally:
-            self._mirror.protect()
+            self._entry.set_busy()
 
     def _send(self, extent: Extent, spans: list[Span], stream: Stream, fresh: bool) -> None:
-        mirror, context = self._mirror, self._mirror.context
-        plan = mirror.monitor.plan(spans, self._mode, fresh, stream is context.stream)
+        entry, context = self._entry, self._entry.context
+        plan = entry.monitor.plan(spans, self._mode, fresh, stream is context.stream)
         send, errors = stager.send, set[str]()
-        if not mirror.image.plain:
+        if not entry.image.plain:
             send = functools.partial(float_errors.collect, errors, send)
         digests = extent.allocation.write(stream, send, context, plan, extent.base, stream)
         if errors:
-            mirror.float_errors |= errors
+            entry.float_errors |= errors
             float_errors.report(errors)
-        mirror.monitor.commit(plan, digests)
+        entry.monitor.commit(plan, digests)
         self.sent += total(spans)
         done = spans[0][0], spans[-1][1]
         self.missing = [rest for span in self.missing for rest in subtract(span, [done])]

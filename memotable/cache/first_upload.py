@@ -5,10 +5,10 @@ It does exactly what a `Request` would, whose generality would double the time f
 
 from memotable.cache import loans
 from memotable.cache.counting import count_upload
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.extents import Extent
 from memotable.cache.fill import SMALLEST_PART, allocate, stream_for
-from memotable.cache.requests import FOR_A_LIBRARY, Want
+from memotable.cache.requests import FOR_A_LIBRARY, CallKind
 from memotable.cache.results import copy_part
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
@@ -19,26 +19,26 @@ from memotable.host.layout import Layout
 
 
 def first_upload(
-    store: Store, mirror: Mirror, want: Want, layout: Layout, ptr: int, stream: Stream, mode: str
+    store: Store, entry: Entry, kind: CallKind, layout: Layout, ptr: int, stream: Stream, mode: str
 ) -> DeviceArray | None:
-    """Fill a new mirror with all of its owner, and answer as `hit` does.
+    """Fill a new entry with all of its owner, and answer as `hit` does.
 
     A copy that finds no room is sent uncached.
     """
     site, made = call_site(3), []
 
-    def job(mirror: Mirror) -> Outcome:
-        context, monitor, nbytes = mirror.context, mirror.monitor, layout.nbytes
-        in_part = ptr and nbytes > SMALLEST_PART and not mirror.lru.could_fit(context, nbytes)
-        if mirror.owned or in_part:
+    def job(entry: Entry) -> Outcome:
+        context, monitor, nbytes = entry.context, entry.monitor, layout.nbytes
+        in_part = ptr and nbytes > SMALLEST_PART and not entry.lru.could_fit(context, nbytes)
+        if entry.owned or in_part:
             return Outcome.DECLINED
-        mirror.is_explicit |= want is not Want.HOOKED
+        entry.is_explicit |= kind is not CallKind.HOOKED
         on = stream_for(context, nbytes, stream)
-        extent = Extent(mirror, span := (0, nbytes))
+        extent = Extent(entry, span := (0, nbytes))
         if allocate(store, extent, nbytes, on, needed=not ptr, lendable=not ptr):
             allocation = extent.allocation
-            mirror.extents.append((0, nbytes, extent))
-            plan = monitor.plan_first(span, mode, want not in FOR_A_LIBRARY, on is not stream)
+            entry.extents.append((0, nbytes, extent))
+            plan = monitor.plan_first(span, mode, kind not in FOR_A_LIBRARY, on is not stream)
             digests = allocation.write(on, stager.send, context, plan, allocation.ptr, on)
             monitor.commit(plan, digests)
             if ptr:
@@ -47,10 +47,10 @@ def first_upload(
             elif extent.can_lend(span):  # A user's resource may not align its blocks.
                 made.append(loans.lend(extent, span, layout, stream))
         else:
-            stager.send_bytes(context, mirror.image.address, nbytes, ptr, stream)
+            stager.send_bytes(context, entry.image.address, nbytes, ptr, stream)
             made.append(True)
-        count_upload(store, mirror, layout, nbytes, False, site)
+        count_upload(store, entry, layout, nbytes, False, site)
         return Outcome.DONE
 
-    store.work_on(mirror, job)
+    store.work_on(entry, job)
     return made.pop() if made else None

@@ -67,7 +67,7 @@ class GivingWay:
         self.forget_lost()
         lru, device, deadline = self._lru, self.context.device, time.monotonic() - _EXPIRY_S
         before = lru.nbytes
-        lru.evict_all(lambda extent: extent.last_use < deadline and not extent.mirror.is_explicit)
+        lru.evict_all(lambda extent: extent.last_use < deadline and not extent.entry.is_explicit)
         for extent in lru.extents():
             self._relist(extent)
         if lru.nbytes < before or self._free_bytes() < device.total * _LOW:
@@ -80,17 +80,17 @@ class GivingWay:
         return self.context.driver.mem_info()[0]
 
     def _relist(self, extent: Extent) -> None:
-        allocation, mirror = getattr(extent, "allocation", None), extent.mirror
+        allocation, entry = getattr(extent, "allocation", None), extent.entry
         if not isinstance(allocation, IdleAllocation) or allocation.is_listed:
             return
-        if mirror.context is self.context and take(mirror.lock):
+        if entry.context is self.context and take(entry.lock):
             try:
-                if mirror.protected is None and extent.charged is not None:
+                if entry.busy_range is None and extent.charged is not None:
                     allocation.relist()
             finally:
-                mirror.lock.release()
-                if mirror.dropped:
-                    mirror.dispose()
+                entry.lock.release()
+                if entry.dropped:
+                    entry.dispose()
 
     def advance(self) -> bool:
         if time.monotonic() >= self._due:
@@ -109,9 +109,9 @@ def release_hook_entries(context: Context, lru: DeviceLRU) -> bool:
     """Give the driver what only the hook has used. False if some of that is in use just now."""
 
     def is_hooks(extent: Extent) -> bool:
-        return extent.mirror.context is context and not extent.mirror.is_explicit
+        return extent.entry.context is context and not extent.entry.is_explicit
 
-    reaper.exclusively(lru.evict_all, is_hooks)  # The daemon then has no mirror's lock.
+    reaper.exclusively(lru.evict_all, is_hooks)  # The daemon then has no entry's lock.
     reaper.drain()
     stages.wait_for_pending(context.device)
     with context:

@@ -1,11 +1,11 @@
-"""Making a mirror out of device memory that is known to hold a host array's values."""
+"""Making an entry out of device memory that is known to hold a host array's values."""
 
 from typing import Any
 
 import numpy as np
 
 from memotable.cache import loans
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.extents import Extent
 from memotable.cache.lru import ContendedError
 from memotable.cache.routes import direct_route
@@ -43,46 +43,46 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
 
     refusals: list[str] = []
 
-    def job(mirror: Mirror) -> Outcome:
-        extent, replaced = Extent(mirror, route.span), mirror.replaced_by(route.span)
+    def job(entry: Entry) -> Outcome:
+        extent, replaced = Extent(entry, route.span), entry.replaced_by(route.span)
         try:
             _reserve(extent, replaced)
-        except OutOfMemoryError as error:  # This leaves the mirror whole.
-            mirror.release(extent)
+        except OutOfMemoryError as error:  # This leaves the entry whole.
+            entry.release(extent)
             refusals.append(str(error))
             return Outcome.RETRY if isinstance(error, ContendedError) else Outcome.DECLINED
-        store.apply_writes(mirror)  # They came before this, and must not undo it later.
-        mirror.monitor.invalidate(route.span)
+        store.apply_writes(entry)  # They came before this, and must not undo it later.
+        entry.monitor.invalidate(route.span)
         if extent.nbytes:
-            mirror.monitor.adopt(route.span, store.validate)
-            mirror.install(extent, replaced)
+            entry.monitor.adopt(route.span, store.validate)
+            entry.install(extent, replaced)
         _adopt(store, extent, ptr, source, stream)
-        mirror.site, mirror.layout, mirror.is_explicit = call_site(), layout, True
+        entry.site, entry.layout, entry.is_explicit = call_site(), layout, True
         with store.lock:
-            store.count(mirror)
+            store.count(entry)
             context.device.note("insert")
-        store.trace("insert", mirror, ", by the caller")
+        store.trace("insert", entry, ", by the caller")
         return Outcome.DONE
 
     while True:
-        mirror = store.add(context, owner, bounds, route.image, layout)
-        if (outcome := store.work_on(mirror, job)) is Outcome.DONE:
+        entry = store.add(context, owner, bounds, route.image, layout)
+        if (outcome := store.work_on(entry, job)) is Outcome.DONE:
             return
         if outcome is Outcome.DECLINED:
             raise OutOfMemoryError(refusals[-1])
         if outcome is Outcome.UNAVAILABLE:
-            store.drop(mirror, "replace")
+            store.drop(entry, "replace")
 
 
 def _reserve(extent: Extent, replaced: set[Extent]) -> None:
-    mirror = extent.mirror
-    mirror.owned[extent] = None
+    entry = extent.entry
+    entry.owned[extent] = None
     growth = max(extent.nbytes - sum([old.charged or 0 for old in replaced]), 0)
-    mirror.protect((extent.start, extent.stop))
+    entry.set_busy((extent.start, extent.stop))
     try:
-        mirror.lru.reserve(mirror.context, extent, growth, needed=True)
+        entry.lru.reserve(entry.context, extent, growth, needed=True)
     finally:
-        mirror.protect()
+        entry.set_busy()
 
 
 def _is_pointer(device: object) -> bool:
@@ -117,7 +117,7 @@ def _check_pointer(context: Context, ptr: int, layout: Layout) -> int:
 
 
 def _adopt(store: Store, extent: Extent, ptr: int, source: Any, stream: Stream) -> None:
-    context = extent.mirror.context
+    context = extent.entry.context
     extent.allocation = allocation = Allocation(context, None, ptr, extent.nbytes, stream, source)
     driver = context.driver
     was_idle = driver.call_relaxed(driver.is_idle, stream.handle)

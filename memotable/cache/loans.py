@@ -6,7 +6,7 @@ was never lent has no `Loan`, and pays nothing.
 
 A copy is checked *after* it has been queued. That also catches a write on a stream that memotable
 does not know of, such as JAX's, which could land between an earlier check and the copy.
-The caller holds the mirror's lock.
+The caller holds the entry's lock.
 """
 
 from collections.abc import Iterable
@@ -113,13 +113,13 @@ def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bo
 
 
 def check_source(extent: Extent, spans: list[Span], stream: Stream, mode: str) -> None:
-    """Raise SpoiledError unless `spans` are fit to stay in the mirror, or to be copied within it.
+    """Raise SpoiledError unless `spans` are fit to stay in the entry, or to be copied within it.
 
-    Under trust the mirror is marked instead, so that a call in another mode starts it afresh.
+    Under trust the entry is marked instead, so that a call in another mode starts it afresh.
     """
     if extent.loan is not None and spans:
         if mode == "trust":
-            extent.mirror.unchecked = True
+            extent.entry.unchecked = True
         elif not is_intact(extent, spans, stream, reading=True):
             raise SpoiledError(extent)
 

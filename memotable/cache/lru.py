@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from memotable.cache.counters import Counters
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.extents import Extent
 from memotable.cache.stats import Stats, snapshot
 from memotable.concurrency.interrupts import atomic
@@ -27,9 +27,9 @@ T = TypeVar("T")
 
 # cuMemGetInfo takes as long as a small copy, so it is asked only after this many bytes.
 _LOOK_EVERY = 16 * MiB
-_BUSY_PATIENCE = 5.0
+_ENTRY_TIMEOUT_S = 5.0
 _TRIES = 64  # Other threads can take the room that one try has made.
-_MOST_GHOSTS = 1 << 16
+_MAX_GHOSTS = 1 << 16
 _UNBOUNDED = 1 << 63
 
 
@@ -47,7 +47,7 @@ class Table(Protocol):
 
 
 class ContendedError(OutOfMemoryError):
-    """Two threads would wait for each other. This one must let go of its mirror, and try again."""
+    """Two threads would wait for each other. This one must let go of its entry, and try again."""
 
 
 class _Held(weakref.ref[Any]):
@@ -91,7 +91,7 @@ class DeviceLRU:
         self._held_bytes = 0
         self._returned: deque[_Held] = deque()
         self._touched: set[Extent] = set()  # Only these can be in use without being held.
-        self._waiting: set[Mirror] = set()  # Their threads are waiting for other mirrors.
+        self._waiting: set[Entry] = set()  # Their threads are waiting for other entries.
         self._ghosts: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Last use and size.
         self._ghost_bytes = 0
 
@@ -150,7 +150,7 @@ class DeviceLRU:
             self._take_back_returned()
             busy = 0
             for extent in list(self._touched):
-                if not self._hold_if_lent(extent) and extent.mirror.is_busy_with(extent):
+                if not self._hold_if_lent(extent) and extent.entry.is_busy_with(extent):
                     busy += extent.charged or 0
                 else:
                     self._touched.discard(extent)
@@ -174,7 +174,7 @@ class DeviceLRU:
             if (extent := _first(order)) is None:
                 break
             if not self._hold_if_lent(extent):
-                if not extent.mirror.is_busy_with(extent):
+                if not extent.entry.is_busy_with(extent):
                     return extent
                 self.touch(extent)
         return None
@@ -207,22 +207,22 @@ class DeviceLRU:
         return all(extent.charged is None for extent in chosen)
 
     def _evict(self, extent: Extent) -> int | None:
-        mirror, nbytes = extent.mirror, 0
-        if not take(mirror.lock):
+        entry, nbytes = extent.entry, 0
+        if not take(entry.lock):
             time.sleep(0)  # Its holder is about to begin work, or to let go.
             # Under the table's lock, that holder may be waiting for this very thread.
             return 0 if reaper.may_wait_for_entry() else None
         try:
-            idle = extent.lease() is None and not mirror.is_busy_with(extent)
+            idle = extent.lease() is None and not entry.is_busy_with(extent)
             if idle and extent.charged is not None:
                 nbytes = extent.charged
                 if extent.generation is None:
                     self._remember(extent, extent.last_use)
                 self._table.evict(extent)
         finally:
-            mirror.lock.release()
-        if mirror.dropped:
-            mirror.dispose()
+            entry.lock.release()
+        if entry.dropped:
+            entry.dispose()
         return nbytes
 
     def forget_dead_contexts(self) -> None:
@@ -267,7 +267,7 @@ class DeviceLRU:
 
     def _remember(self, extent: Extent, last_use: float) -> None:
         with self._lock:
-            key, nbytes = extent.mirror.image.address + extent.start, extent.nbytes
+            key, nbytes = extent.entry.image.address + extent.start, extent.nbytes
             self._forget_ghost(key)
             self._ghosts[key] = last_use, nbytes
             self._ghost_bytes += nbytes
@@ -275,7 +275,7 @@ class DeviceLRU:
 
     def _forget_oldest_ghosts(self) -> None:
         while self._ghosts and (
-            self._ghost_bytes > self._capacity() or len(self._ghosts) > _MOST_GHOSTS
+            self._ghost_bytes > self._capacity() or len(self._ghosts) > _MAX_GHOSTS
         ):
             self._forget_ghost(_first(self._ghosts))
 
@@ -288,9 +288,9 @@ class DeviceLRU:
         """Whether a new extent is likely to be used again sooner than the oldest one."""
         if (oldest := self._oldest_idle(or_cold=False)) is None:
             return True
-        ghost = self._ghosts.get(extent.mirror.image.address + extent.start)
+        ghost = self._ghosts.get(extent.entry.image.address + extent.start)
         if ghost is None:  # A pass over one large array should not evict its own beginning.
-            return oldest.mirror is not extent.mirror
+            return oldest.entry is not extent.entry
         return ghost[0] > oldest.last_use
 
     def reserve(self, context: Context, extent: Extent, nbytes: int, needed: bool) -> bool:
@@ -319,7 +319,7 @@ class DeviceLRU:
                 collected = True
                 stages.collect()
                 context.backend.sweep()
-            elif self._await_others(extent.mirror):
+            elif self._await_others(extent.entry):
                 collected = False
             elif self._in_use_bytes() + nbytes > limit:  # It is so even with nobody else at work.
                 break
@@ -335,7 +335,7 @@ class DeviceLRU:
 
     def claim_spare(self, extent: Extent) -> bool:
         """Count a new extent, as the next to go, if it fits without any eviction."""
-        cap, nbytes = self.cap(extent.mirror.context), extent.nbytes
+        cap, nbytes = self.cap(extent.entry.context), extent.nbytes
         with self._lock:
             return nbytes <= self._room_under(cap) and self._claim(extent, nbytes, cap, False)
 
@@ -343,7 +343,7 @@ class DeviceLRU:
         with self._lock:
             if self.nbytes + nbytes > limit:
                 return False
-            if not extent.mirror.dropped:
+            if not extent.entry.dropped:
                 extent.charged = nbytes
                 self.extents_added += 1
                 self.counters.held = self.nbytes = self.nbytes + nbytes
@@ -380,28 +380,28 @@ class DeviceLRU:
                 del self._held[extent]
             self._touched.discard(extent)
 
-    def _await_others(self, own: Mirror) -> bool:
-        """Wait for the mirrors that other threads are working on. They may be idle afterwards."""
-        mirrors = {extent.mirror for extent in list(self._touched)} - {own}
+    def _await_others(self, own: Entry) -> bool:
+        """Wait for the entries that other threads are working on. They may be idle afterwards."""
+        entries = {extent.entry for extent in list(self._touched)} - {own}
         try:
             self._waiting.add(own)
-            return self._await_each(mirrors, own)
+            return self._await_each(entries, own)
         finally:
             self._waiting.discard(own)
 
-    def _await_each(self, mirrors: set[Mirror], own: Mirror) -> bool:
-        return reaper.may_wait_for_entry() and any(self._await(m, own) for m in mirrors)
+    def _await_each(self, entries: set[Entry], own: Entry) -> bool:
+        return reaper.may_wait_for_entry() and any(self._await(m, own) for m in entries)
 
-    def _await(self, mirror: Mirror, own: Mirror) -> bool:
-        if mirror.protected is None or is_held_here(mirror.lock):
+    def _await(self, entry: Entry, own: Entry) -> bool:
+        if entry.busy_range is None or is_held_here(entry.lock):
             return False
-        if mirror in self._waiting and own.nbytes:
+        if entry in self._waiting and own.nbytes:
             raise ContendedError("another thread is waiting for room too")
-        if not atomic(mirror.lock.acquire, True, _BUSY_PATIENCE):
+        if not atomic(entry.lock.acquire, True, _ENTRY_TIMEOUT_S):
             return False
-        mirror.lock.release()
-        if mirror.dropped:
-            mirror.dispose()
+        entry.lock.release()
+        if entry.dropped:
+            entry.dispose()
         return True
 
     def _spare(self, context: Context, nbytes: int, needed: bool) -> bool:

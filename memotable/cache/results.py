@@ -1,9 +1,9 @@
-"""Making results out of a mirror's extents, and checking them. The caller holds its lock."""
+"""Making results out of an entry's extents, and checking them. The caller holds its lock."""
 
 import math
 
 from memotable.cache import loans
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.extents import Extent
 from memotable.cache.routes import Route, widest
 from memotable.cache.store import Store
@@ -26,24 +26,24 @@ def copy_part(extent: Extent, span: Span, dst: int, stream: Stream) -> None:
     allocation.read(stream, source, nbytes, copy, dst, source, nbytes, stream.handle)
 
 
-def copy_range(mirror: Mirror, span: Span, skip: list[Span], dst: int, stream: Stream) -> None:
+def copy_range(entry: Entry, span: Span, skip: list[Span], dst: int, stream: Stream) -> None:
     """Queue copies of `span` to `dst`, except for the ranges in `skip`."""
-    for low, high, extent in mirror.extents.within(span):
+    for low, high, extent in entry.extents.within(span):
         for part in subtract((low, high), skip) if skip else [(low, high)]:
             copy_part(extent, part, dst + part[0] - span[0], stream)
 
 
-def confirm(mirror: Mirror, span: Span, stream: Stream) -> None:
+def confirm(entry: Entry, span: Span, stream: Stream) -> None:
     """Raise LostError if a part of `span` has given way."""
-    if any(extent.lost for *_, extent in mirror.extents.within(span)):
+    if any(extent.lost for *_, extent in entry.extents.within(span)):
         raise LostError("the memory has given way to another allocator")
 
 
-def gather(store: Store, mirror: Mirror, route: Route, dst: int, stream: Stream) -> None:
+def gather(store: Store, entry: Entry, route: Route, dst: int, stream: Stream) -> None:
     """Queue the route's gather to `dst`. All its range must be on the device."""
     assert route.gather is not None
-    context, (start, stop) = mirror.context, route.span
-    [(_, _, extent), *others] = mirror.extents.overlapping(route.span)
+    context, (start, stop) = entry.context, route.span
+    [(_, _, extent), *others] = entry.extents.overlapping(route.span)
 
     def launch(source: int) -> None:
         assert route.gather is not None
@@ -57,19 +57,19 @@ def gather(store: Store, mirror: Mirror, route: Route, dst: int, stream: Stream)
         return
     joined = stages.allocate(context, store.resource_in(context), stop - start, stream, False)
     try:
-        copy_range(mirror, route.span, [], joined.ptr, stream)
+        copy_range(entry, route.span, [], joined.ptr, stream)
         joined.read(stream, joined.ptr, joined.nbytes, launch, joined.ptr)
     finally:
         joined.retire()
 
 
-def read_back(mirror: Mirror, stream: Stream, pieces: list[Span]) -> list[bytes]:
-    """The digests of the device's copy of some pieces of the mirror."""
-    context = mirror.context
+def read_back(entry: Entry, stream: Stream, pieces: list[Span]) -> list[bytes]:
+    """The digests of the device's copy of some pieces of the entry."""
+    context = entry.context
     found: dict[Span, bytes] = {}
     groups: dict[Extent, list[Span]] = {}
     for piece in pieces:
-        parts = mirror.extents.overlapping(piece)
+        parts = entry.extents.overlapping(piece)
         if len(parts) == 1:
             groups.setdefault(parts[0][2], []).append(piece)
     for extent, some in groups.items():
@@ -91,5 +91,5 @@ def matches(extent: Extent, image: Image, span: Span, stream: Stream) -> bool:
 
 def _digests(extent: Extent, pieces: list[Span], stream: Stream) -> list[bytes]:
     start, stop, base = pieces[0][0], pieces[-1][1], extent.base
-    job = stager.digest_device, extent.mirror.context, pieces, base, stream
+    job = stager.digest_device, extent.entry.context, pieces, base, stream
     return extent.allocation.read(stream, base + start, stop - start, *job)

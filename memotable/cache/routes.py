@@ -1,4 +1,4 @@
-"""Routes from a view of a host array to its bytes in a mirror. Nothing here has any state."""
+"""Routes from a view of a host array to its bytes in an entry. Nothing here has any state."""
 
 import functools
 import math
@@ -15,13 +15,13 @@ from memotable.host.memory import address, extent
 
 
 class Route(NamedTuple):
-    """One way to make a result out of the mirror of an image."""
+    """One way to make a result out of the entry of an image."""
 
     image: Image
     span: Span  # The range of the image that the view reaches.
     gather: Gather | None = None  # None if the result is that range as it stands.
     first: int = 0  # The offset in `span` at which the gather starts.
-    # The most bytes that are worth sending to this mirror, before the next route is cheaper.
+    # The most bytes that are worth sending to this entry, before the next route is cheaper.
     allowance: float = math.inf
 
     @property

@@ -12,7 +12,7 @@ Site: TypeAlias = tuple[CodeType, int] | None
 
 NEW, REWRITTEN, EVICTED = "a new array each time", "rewritten", "evicted"
 NEW_OR_REWRITTEN = "new or rewritten"  # the hook holds no reference by which to tell
-_MOST_SITES = 1024
+_MAX_SITES = 1024
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CUPY_CREATION = os.path.join("cupy", "_creation", "from_data.py")
 
@@ -103,8 +103,8 @@ class Waste:
     def add(self, site: Site, cause: str, nbytes: int) -> None:
         row = self.rows.get((site, cause))
         if row is None:
-            if len(self.rows) >= _MOST_SITES:
-                for key, _ in sorted(self.rows.items(), key=lambda r: r[1][1])[: _MOST_SITES // 2]:
+            if len(self.rows) >= _MAX_SITES:
+                for key, _ in sorted(self.rows.items(), key=lambda r: r[1][1])[: _MAX_SITES // 2]:
                     self.rows.pop(key, None)
             row = self.rows[site, cause] = [0, 0]
         row[0] += 1

@@ -1,4 +1,4 @@
-"""A table's bookkeeping: which mirrors there are, and how they leave."""
+"""A table's bookkeeping: which entries there are, and how they leave."""
 
 import enum
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 from memotable import tracing
 from memotable.cache import derived
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.extents import Extent
 from memotable.cache.giving_way import GivingWay, release_hook_entries
 from memotable.cache.lru import DeviceLRU
@@ -44,10 +44,10 @@ def open_stores() -> "list[Store]":
 
 class Outcome(enum.Enum):
     DONE = "the job is done"
-    RETRY = "the mirror has left the table, so start over with a new one"
+    RETRY = "the entry has left the table, so start over with a new one"
     LOST = "its memory had given way to another allocator, so it has left the table"
-    DECLINED = "this mirror should not serve the job"
-    UNAVAILABLE = "the caller is a finalizer or a signal handler, and must not wait for the mirror"
+    DECLINED = "this entry should not serve the job"
+    UNAVAILABLE = "the caller is a finalizer or a signal handler, and must not wait for the entry"
 
 
 class Store:
@@ -71,7 +71,7 @@ class Store:
         # This guards the fields below. It is never held across a driver call or an upload.
         self.lock = short_lock()
         self.owners: dict[int, Owner] = {}  # By id.
-        self.mirrors: dict[Mirror, bool] = {}  # With whether each has been counted as an entry.
+        self.entries: dict[Entry, bool] = {}  # With whether each has been counted as an entry.
         self.lrus: dict[int, DeviceLRU] = {}  # By device.
         self.waste = Waste()
         self._index: AddressIndex | None = None  # It is built when it is first needed.
@@ -136,9 +136,9 @@ class Store:
     def stats(self, device: int | None = None) -> Stats:
         return total([lru.stats() for n, lru in list(self.lrus.items()) if device in (None, n)])
 
-    def entries(self) -> list[Mirror]:
-        """The mirrors that have been filled, oldest first."""
-        return [mirror for mirror, counted in self.mirrors.copy().items() if counted]
+    def live_entries(self) -> list[Entry]:
+        """The entries that have been filled, oldest first."""
+        return [entry for entry, counted in self.entries.copy().items() if counted]
 
     def check_open(self) -> None:
         if self.closed:
@@ -154,240 +154,236 @@ class Store:
 
     def add(
         self, context: Context, owner: object, bounds: Span, image: Image, layout: Layout
-    ) -> Mirror:
-        """The mirror of `image`: a new, empty one, unless there is one already."""
+    ) -> Entry:
+        """The entry of `image`: a new, empty one, unless there is one already."""
         while True:
             record = self.find(owner, bounds) or self._new_owner(owner, bounds)
-            if (known := record.mirrors.get((context.id, image))) is not None:
+            if (known := record.entries.get((context.id, image))) is not None:
                 return known
             monitor = Monitor(context.driver, image, bounds, not may_be_remapped(owner))
-            mirror = Mirror(context, image, monitor, self.lru(context), layout)
+            entry = Entry(context, image, monitor, self.lru(context), layout)
             try:
-                if self._list(record, mirror):
-                    return mirror
-                self.drop(mirror, "replace")
+                if self._list(record, entry):
+                    return entry
+                self.drop(entry, "replace")
             except BaseException:
-                self.drop(mirror, "failure")  # It may be in some of the lists only.
+                self.drop(entry, "failure")  # It may be in some of the lists only.
                 raise
 
-    def _list(self, record: Owner, mirror: Mirror) -> bool:
+    def _list(self, record: Owner, entry: Entry) -> bool:
         """False if another call, perhaps a finalizer's, has taken the place of either."""
-        ident, key = record.ident, (mirror.context.id, mirror.image)
+        ident, key = record.ident, (entry.context.id, entry.image)
         with self.lock:
             self.check_open()
-            self.mirrors[mirror] = False
+            self.entries[entry] = False
             if self._index is not None:
-                self._index.add(mirror)
+                self._index.add(entry)
             # Requests find it from here on. No call may come between the tests and the assignments.
             is_replaced = ident in self.owners and self.owners[ident] is not record
-            if is_replaced or mirror.dropped or key in record.mirrors:
+            if is_replaced or entry.dropped or key in record.entries:
                 return False
-            mirror.owner, record.mirrors[key], self.owners[ident] = record, mirror, record
+            entry.owner, record.entries[key], self.owners[ident] = record, entry, record
             return True
 
     def _new_owner(self, owner: object, bounds: Span) -> Owner:
         record = reaper.on_death(owner, self._owner_died, id(owner), Owner)
         record.ident, record.bounds, record.credit = id(owner), bounds, 0
-        record.mirrors, record.plans = {}, None
+        record.entries, record.plans = {}, None
         if bounds[1] - bounds[0] >= SMALL and is_borrowed(owner):
-            record.unmapper = weakref.ref(owner, functools.partial(_release_pages, record.mirrors))
+            record.unmapper = weakref.ref(owner, functools.partial(_release_pages, record.entries))
         return record
 
-    def _mirrors_of(self, owner: object) -> list[Mirror]:
+    def _entries_of(self, owner: object) -> list[Entry]:
         record = self.owners.get(id(owner))
-        return [] if record is None else list(record.mirrors.values())
+        return [] if record is None else list(record.entries.values())
 
     def forget(self, owner: object) -> None:
-        """Drop the mirrors of `owner` itself, and not those of others over the same memory."""
-        for mirror in self._mirrors_of(owner):
-            self.drop(mirror, "discard")
+        """Drop the entries of `owner` itself, and not those of others over the same memory."""
+        for entry in self._entries_of(owner):
+            self.drop(entry, "discard")
 
     def _owner_died(self, ident: int) -> None:
         if (record := self.owners.get(ident)) is not None and record() is None:
             self._drop_owner(record)
 
     def _drop_owner(self, record: Owner) -> None:
-        for mirror in list(record.mirrors.values()):
-            self.drop(mirror, "finalize")
+        for entry in list(record.entries.values()):
+            self.drop(entry, "finalize")
         with self.lock:
             self._unlist_if_empty(record)
 
     def _unlist_if_empty(self, record: Owner) -> None:
         ident = record.ident  # A finalizer could run after a call to `get`.
-        if not record.mirrors and ident in self.owners and self.owners[ident] is record:
+        if not record.entries and ident in self.owners and self.owners[ident] is record:
             del self.owners[ident]
 
-    def work_on(
-        self, mirror: Mirror, job: Callable[[Mirror], Outcome], wait: bool = True
-    ) -> Outcome:
-        """Run `job` with the mirror to itself. A mirror that is left empty is dropped."""
-        lock = mirror.lock
+    def work_on(self, entry: Entry, job: Callable[[Entry], Outcome], wait: bool = True) -> Outcome:
+        """Run `job` with the entry to itself. An entry that is left empty is dropped."""
+        lock = entry.lock
         if not take(lock) and not (wait and reaper.may_wait_for_entry() and wait_for(lock)):
             return Outcome.UNAVAILABLE
         try:
-            if mirror.dropped:
+            if entry.dropped:
                 return Outcome.RETRY
-            if mirror.protected is not None:  # A caller further up this thread's stack is at work.
+            if entry.busy_range is not None:  # A caller further up this thread's stack is at work.
                 return Outcome.UNAVAILABLE
             try:
-                mirror.protect()
-                outcome = job(mirror)
-                if not mirror.owned and mirror.image.nbytes:
-                    self.drop(mirror, "empty")
+                entry.set_busy()
+                outcome = job(entry)
+                if not entry.owned and entry.image.nbytes:
+                    self.drop(entry, "empty")
                 return outcome
             except LostError:
-                self.drop(mirror, "evict")
+                self.drop(entry, "evict")
                 with self.lock:
-                    mirror.lru.counters.evictions += 1
+                    entry.lru.counters.evictions += 1
                 return Outcome.LOST
             except BaseException:
-                self.drop(mirror, "failure")  # It may be half written.
+                self.drop(entry, "failure")  # It may be half written.
                 raise
             finally:
-                mirror.protected = None
+                entry.busy_range = None
         finally:
             lock.release()
-            if mirror.dropped:  # Whoever dropped it did not wait for us.
-                mirror.dispose()
+            if entry.dropped:  # Whoever dropped it did not wait for us.
+                entry.dispose()
 
-    def count(self, mirror: Mirror) -> None:
-        """With the table's lock: a mirror becomes an entry when it is first filled."""
-        lru = mirror.lru
-        if not (mirror.dropped or self.mirrors[mirror]):
-            self.mirrors[mirror] = True
+    def count(self, entry: Entry) -> None:
+        """With the table's lock: an entry becomes an entry when it is first filled."""
+        lru = entry.lru
+        if not (entry.dropped or self.entries[entry]):
+            self.entries[entry] = True
             lru.counters.entries += 1
         lru.counters.peak = max(lru.counters.peak, lru.nbytes)
 
     def evict(self, extent: Extent) -> None:
-        """With its mirror's lock: give up an idle extent for room."""
-        mirror = extent.mirror
+        """With its entry's lock: give up an idle extent for room."""
+        entry = extent.entry
         if extent.generation is None:
             with self.lock:
-                mirror.lru.counters.evictions += 1
-                if not mirror.useful:
-                    self.waste.add(mirror.site, EVICTED, extent.nbytes)
-        if len(mirror.owned) == 1 and mirror.protected is None:
-            self.drop(mirror, "evict")
+                entry.lru.counters.evictions += 1
+                if not entry.useful:
+                    self.waste.add(entry.site, EVICTED, extent.nbytes)
+        if len(entry.owned) == 1 and entry.busy_range is None:
+            self.drop(entry, "evict")
             return
-        protected = mirror.protected
+        protected = entry.busy_range
         try:
-            mirror.protect()  # A finalizer must neither use nor change it meanwhile.
-            mirror.remove(extent)
+            entry.set_busy()  # A finalizer must neither use nor change it meanwhile.
+            entry.remove(extent)
         except BaseException:
-            self.drop(mirror, "failure")  # The extent may be half gone.
+            self.drop(entry, "failure")  # The extent may be half gone.
             raise
         finally:
-            mirror.protected = protected
-        mirror.lru.device.note("evict")
-        if tracing.tracing():
-            self.trace("evict", mirror, f", {extent.nbytes} of them")
+            entry.busy_range = protected
+        entry.lru.device.note("evict")
+        if tracing.enabled():
+            self.trace("evict", entry, f", {extent.nbytes} of them")
 
-    def drop(self, mirror: Mirror, why: str) -> None:
-        """Take `mirror` out. This never waits for whoever may be working on it."""
+    def drop(self, entry: Entry, why: str) -> None:
+        """Take `entry` out. This never waits for whoever may be working on it."""
         try:
-            self._drop(mirror, why)
+            self._drop(entry, why)
         except BaseException:
-            self._drop(mirror, why)
+            self._drop(entry, why)
             raise
 
-    def _drop(self, mirror: Mirror, why: str) -> None:
+    def _drop(self, entry: Entry, why: str) -> None:
         """Each step is safe to repeat."""
-        lru, nbytes = mirror.lru, mirror.nbytes
+        lru, nbytes = entry.lru, entry.nbytes
         with self.lock:
-            self._unlist(mirror)  # This is first, or a finalizer would retry the mirror for ever.
-            mirror.dropped = True
-            for extent in list(mirror.owned):
+            self._unlist(entry)  # This is first, or a finalizer would retry the entry for ever.
+            entry.dropped = True
+            for extent in list(entry.owned):
                 lru.unclaim(extent)
-            if counted := mirror in self.mirrors and self.mirrors[mirror]:
-                self.mirrors[mirror] = False
+            if counted := entry in self.entries and self.entries[entry]:
+                self.entries[entry] = False
                 lru.counters.entries -= 1
                 lru.device.entries_removed += 1
                 lru.device.note("evict" if why == "evict" else "drop")
-                if not mirror.useful and why == "finalize":
-                    self.waste.add(mirror.site, NEW, nbytes)
-        if not mirror.dispose():  # Whoever is at work will do it, unless they are interrupted.
-            reaper.defer(Mirror.dispose, mirror)
-        self.mirrors.pop(mirror, None)
-        if counted and tracing.tracing():
+                if not entry.useful and why == "finalize":
+                    self.waste.add(entry.site, NEW, nbytes)
+        if not entry.dispose():  # Whoever is at work will do it, unless they are interrupted.
+            reaper.defer(Entry.dispose, entry)
+        self.entries.pop(entry, None)
+        if counted and tracing.enabled():
             table = "dead" if self.closed else "live"
-            context = "live" if mirror.context.check_alive() else "dead"
+            context = "live" if entry.context.check_alive() else "dead"
             tag = why if why in ("evict", "finalize") else "finalize" if "dead" in why else "drop"
-            self.trace(tag, mirror, f", {table} table, {context} context")
+            self.trace(tag, entry, f", {table} table, {context} context")
 
-    def _unlist(self, mirror: Mirror) -> None:
-        """The last mirror takes the owner's record along."""
-        if isinstance(record := mirror.owner, Owner):
-            key, record.plans = (mirror.context.id, mirror.image), None
-            if key in record.mirrors and record.mirrors[key] is mirror:
-                del record.mirrors[key]
+    def _unlist(self, entry: Entry) -> None:
+        """The last entry takes the owner's record along."""
+        if isinstance(record := entry.owner, Owner):
+            key, record.plans = (entry.context.id, entry.image), None
+            if key in record.entries and record.entries[key] is entry:
+                del record.entries[key]
             self._unlist_if_empty(record)
-            mirror.forget_owner()
+            entry.forget_owner()
         if self._index is not None:
-            self._index.remove(mirror)
+            self._index.remove(entry)
 
-    def trace(
-        self, tag: str, mirror: Mirror, detail: str = "", layout: Layout | None = None
-    ) -> None:
-        layout = layout or mirror.layout
-        what = f"{layout.shape} {layout.dtype} at {mirror.image.address:#x}, {layout.nbytes} bytes"
-        tracing.trace(tag, "%s: %s%s", self.name, what, detail)
+    def trace(self, tag: str, entry: Entry, detail: str = "", layout: Layout | None = None) -> None:
+        layout = layout or entry.layout
+        what = f"{layout.shape} {layout.dtype} at {entry.image.address:#x}, {layout.nbytes} bytes"
+        tracing.log(tag, "%s: %s%s", self.name, what, detail)
 
-    def _over(self, addresses: Span) -> list[Mirror]:
+    def _over(self, addresses: Span) -> list[Entry]:
         with self.lock:
             return list(self._indexed().over(addresses))
 
     def _indexed(self) -> AddressIndex:
-        while self._index is None:  # A finalizer may add a mirror during the loop.
-            index, mirrors = AddressIndex(), list(self.mirrors)
-            for mirror in filter(lambda mirror: not mirror.dropped, mirrors):
-                index.add(mirror)
-            if mirrors == [*self.mirrors]:  # One could also run after a call to `list`.
+        while self._index is None:  # A finalizer may add an entry during the loop.
+            index, entries = AddressIndex(), list(self.entries)
+            for entry in filter(lambda entry: not entry.dropped, entries):
+                index.add(entry)
+            if entries == [*self.entries]:  # One could also run after a call to `list`.
                 self._index = index
         return self._index
 
     def discard(self, owner: object, addresses: Span, whole: bool) -> None:
-        """Forget what is over `addresses`, and with `whole` every mirror of `owner`."""
+        """Forget what is over `addresses`, and with `whole` every entry of `owner`."""
         if whole:
             self.forget(owner)
-        for mirror in self._over(addresses):
-            self.discard_range(mirror, mirror.image.offsets(addresses), "discard", overlapping=True)
+        for entry in self._over(addresses):
+            self.discard_range(entry, entry.image.offsets(addresses), "discard", overlapping=True)
 
-    def discard_range(self, mirror: Mirror, span: Span, why: str, overlapping: bool) -> None:
+    def discard_range(self, entry: Entry, span: Span, why: str, overlapping: bool) -> None:
         """Drop the derived results, and the extents in `span` or those that overlap it.
 
-        The whole mirror goes if it cannot be had at once.
+        The whole entry goes if it cannot be had at once.
         """
 
-        def job(mirror: Mirror) -> Outcome:
-            touched = {extent for *_, extent in mirror.extents.overlapping(span)}
-            for extent in touched if overlapping else mirror.replaced_by(span):
-                mirror.remove(extent)
-            derived.forget_all(mirror)
+        def job(entry: Entry) -> Outcome:
+            touched = {extent for *_, extent in entry.extents.overlapping(span)}
+            for extent in touched if overlapping else entry.replaced_by(span):
+                entry.remove(extent)
+            derived.forget_all(entry)
             return Outcome.DONE
 
-        if not mirror.image.nbytes or self.work_on(mirror, job, wait=False) is Outcome.UNAVAILABLE:
-            self.drop(mirror, why)
+        if not entry.image.nbytes or self.work_on(entry, job, wait=False) is Outcome.UNAVAILABLE:
+            self.drop(entry, why)
 
     def note_written(self, addresses: Span) -> None:
         with self.lock:
-            for mirror in self._over(addresses):
-                mirror.note_written(addresses)
+            for entry in self._over(addresses):
+                entry.note_written(addresses)
 
-    def apply_writes(self, mirror: Mirror) -> None:
-        """With the mirror's lock: invalidate the ranges that `note_written` has reported."""
+    def apply_writes(self, entry: Entry) -> None:
+        """With the entry's lock: invalidate the ranges that `note_written` has reported."""
         with self.lock:
-            written, mirror.written = mirror.written, ()
+            written, entry.written = entry.written, ()
         for addresses in written:
-            mirror.monitor.invalidate(mirror.image.offsets(addresses))
+            entry.monitor.invalidate(entry.image.offsets(addresses))
 
     def forget_dead_contexts(self) -> None:
-        for mirror in list(self.mirrors):
-            if mirror.context.dead:
-                self.drop(mirror, "dead context")
+        for entry in list(self.entries):
+            if entry.context.dead:
+                self.drop(entry, "dead context")
 
     def clear(self, why: str = "clear") -> None:
-        for mirror in list(self.mirrors):
-            self.drop(mirror, why)
+        for entry in list(self.entries):
+            self.drop(entry, why)
 
     def close(self, why: str = "close") -> None:
         with self.lock:
@@ -399,13 +395,13 @@ class Store:
                 lru.device.remove_cache(lru)
 
 
-def _release_pages(mirrors: dict[Any, Mirror], _: object) -> None:
+def _release_pages(entries: dict[Any, Entry], _: object) -> None:
     """An mmap outlives its arrays, and cannot be resized while a watch splits its mapping.
 
     The program may resize it at once, so this cannot wait for the reaper.
     """
-    for mirror in list(mirrors.values()):
-        mirror.monitor.release_pages()
+    for entry in list(entries.values()):
+        entry.monitor.release_pages()
 
 
 def _note_written(addresses: Span) -> None:

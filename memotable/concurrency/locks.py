@@ -16,7 +16,7 @@ import weakref
 
 from memotable.concurrency.fork import after_fork
 
-_PATIENCE = 0.25  # seconds between looks at whether the collector is stuck
+_LOCK_TIMEOUT_S = 0.25  # seconds between looks at whether the collector is stuck
 
 
 class Rank(enum.IntEnum):
@@ -83,7 +83,7 @@ def wait_for(lock: "threading.RLock") -> bool:
     """
     strikes = 0
     while strikes < 4:
-        [taken] = map(lock.acquire, (True,), (_PATIENCE,))
+        [taken] = map(lock.acquire, (True,), (_LOCK_TIMEOUT_S,))
         if taken:
             return True
         strikes = 0 if try_to_collect(0) else strikes + 1

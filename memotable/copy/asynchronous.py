@@ -37,7 +37,7 @@ from memotable.memory.resources.sources import default_resource
 from memotable.sizes import MiB
 
 # Unpinning stalls kernel launches, so smaller uploads to a busy stream go through a temporary.
-_WORTH_PINNING = 1 * MiB
+_MIN_PINNED_BYTES = 1 * MiB
 # Pinning and unpinning take about this long, so a wait for the stream that is no longer may pay.
 _PINNING_SECONDS_PER_BYTE, _LONGEST_WAIT = 4e-11, 1e-3
 
@@ -117,7 +117,7 @@ def upload_async(
         # On an idle stream the engine has sent an array sooner than the driver could pin it.
         idle = pin is None and _falls_idle(context, stream, layout.nbytes)
         if pin is None and layout.plain and (not idle or loader.why_unavailable()):
-            worthwhile = layout.nbytes >= _WORTH_PINNING and _most_of_owner(copy.host)
+            worthwhile = layout.nbytes >= _MIN_PINNED_BYTES and _most_of_owner(copy.host)
             pin = _pin(context, copy.host, worthwhile)
 
         def queue() -> None:

@@ -230,7 +230,7 @@ class Backend:
 
     def forget_context(self, context: Context) -> None:
         context.deferred.clear()
-        tracing.trace("context", "context %d on device %d is dead", context.id, context.info.device)
+        tracing.log("context", "context %d on device %d is dead", context.id, context.info.device)
         for cache in context.device.caches:
             cache.forget_dead_contexts()
         for block in list(context.device.blocks):

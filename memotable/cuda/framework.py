@@ -11,7 +11,7 @@ from memotable.concurrency.interrupts import ignoring
 from memotable.cuda.driver import Stream
 from memotable.errors import BackendError
 from memotable.host.layout import Order
-from memotable.libraries.memory import LibraryMemory, Pool
+from memotable.libraries.memory import LibraryMemory, PoolUsage
 
 DeviceArray: TypeAlias = Any  # A cupy.ndarray, or an ndarray over emulated memory.
 Allocator: TypeAlias = Callable[[int], Any]
@@ -134,7 +134,7 @@ class Framework(ABC):
         """Whether `foreign_pools` covers this one."""
         return False
 
-    def foreign_pools(self, device: int) -> dict[str, Pool]:
+    def foreign_pools(self, device: int) -> dict[str, PoolUsage]:
         """The other libraries' pools, by library. The device's primary context must be current."""
         pools = {}
         for library in self.libraries:

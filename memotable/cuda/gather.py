@@ -8,8 +8,8 @@ import math
 import struct
 from typing import NamedTuple
 
-MOST_AXES = 66  # NumPy's 64, and two more that split an element into words.
-_PARAMETERS = struct.Struct(f"{4 + 2 * MOST_AXES}q")
+MAX_AXES = 66  # NumPy's 64, and two more that split an element into words.
+_PARAMETERS = struct.Struct(f"{4 + 2 * MAX_AXES}q")
 
 
 class Gather(NamedTuple):
@@ -25,7 +25,7 @@ class Gather(NamedTuple):
 
     def parameters(self, dst: int, src: int) -> bytes:
         axes = [number for axis in reversed(self.axes) for number in axis]
-        unused = [0] * (2 * MOST_AXES - len(axes))
+        unused = [0] * (2 * MAX_AXES - len(axes))
         return _PARAMETERS.pack(dst, src, self.size, len(self.axes), *axes, *unused)
 
 

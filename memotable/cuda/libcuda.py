@@ -49,7 +49,7 @@ _CAPTURED = _Result.CUDA_ERROR_CAPTURED_EVENT, _Result.CUDA_ERROR_INVALID_VALUE
 # An event on an idle stream passes within this many seconds. Waiting saves a second visit.
 _ROUND_TRIP = 50e-6
 _HOST = int(cu.CUmemorytype.CU_MEMORYTYPE_HOST)
-_THREADS, _MOST_BLOCKS = 256, 1 << 16
+_THREADS, _MAX_BLOCKS = 256, 1 << 16
 _FIELDS = {
     "type": _Pointer.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     "is_managed": _Pointer.CU_POINTER_ATTRIBUTE_IS_MANAGED,
@@ -438,7 +438,7 @@ class CudaDriver(Driver):
 
     def gather(self, dst: int, src: int, job: Gather, stream: int) -> None:
         kernel = self._kernel(b"gather", gather.ptx, job.load, job.store)
-        blocks = min(-(-job.size // _THREADS), _MOST_BLOCKS)
+        blocks = min(-(-job.size // _THREADS), _MAX_BLOCKS)
         _launch(kernel, blocks, _THREADS, job.parameters(dst, src), stream)
 
     def can_fingerprint(self) -> bool:

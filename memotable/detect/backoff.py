@@ -1,7 +1,7 @@
 """When to stop checking an array that is rewritten before most calls, and when to try again.
 
 Checking such an array is wasted, and rewriting watched memory is 3 to 10 times slower. Everything
-here counts in passes over the mirror, so a call for a slice has a weight of less than one.
+here counts in passes over the entry, so a call for a slice has a weight of less than one.
 """
 
 _LEAD = 3  # Checks stop when rewrites lead the other calls by this much.

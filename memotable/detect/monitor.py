@@ -1,4 +1,4 @@
-"""Which ranges of a mirror are valid, and the choice of the cheapest sound detector for each.
+"""Which ranges of an entry are valid, and the choice of the cheapest sound detector for each.
 
 A valid range is in one of three states, and a check moves it down this list where it can:
 
@@ -77,7 +77,7 @@ def _is_acted_on(wish: int) -> bool:
 
 
 class Monitor:
-    """It holds no reference to the array. The mirror's lock serializes its calls."""
+    """It holds no reference to the array. The entry's lock serializes its calls."""
 
     __slots__ = (
         "_armed",
@@ -427,7 +427,7 @@ class Monitor:
         return 0.0 if self._backoff is None else self._backoff.cooldown
 
     def _weight(self, span: Span) -> float:
-        """The share of the mirror that a call for `span` stands for."""
+        """The share of the entry that a call for `span` stands for."""
         return (span[1] - span[0]) / (self._nbytes + total(self.valid.gaps(span)))
 
     def _cools_down(self, span: Span, mode: str, lookup: bool) -> bool:

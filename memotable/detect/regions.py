@@ -1,6 +1,6 @@
 """A range of pages that is registered with the kernel, and the log of what was written to it.
 
-Re-arming a page consumes its dirty state, and several mirrors can cover one page. So whoever
+Re-arming a page consumes its dirty state, and several entries can cover one page. So whoever
 re-arms adds what it found to the region's log, and each watch reads the log from where it left off.
 """
 

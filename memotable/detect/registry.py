@@ -21,11 +21,11 @@ PINNED = "page-locked memory"
 
 # Each region splits a mapping in three, and the kernel allows a process about 65,000 mappings.
 # Every doubling in size raises the cap, so that small arrays cannot crowd out large ones.
-MOST_REGIONS, _MORE_FOR_EACH_DOUBLING = 5000, 200
+MAX_REGIONS, _MORE_FOR_EACH_DOUBLING = 5000, 200
 
 
 def cap_for(span: Span) -> int:
-    return MOST_REGIONS + _MORE_FOR_EACH_DOUBLING * ((span[1] - span[0]) // MiB).bit_length()
+    return MAX_REGIONS + _MORE_FOR_EACH_DOUBLING * ((span[1] - span[0]) // MiB).bit_length()
 
 
 class WatchRegistry:

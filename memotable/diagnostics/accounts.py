@@ -12,7 +12,7 @@ from memotable.cuda.driver import Driver
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.summary import CONTEXT_PARTS
 from memotable.libraries.catalog import LIBRARIES
-from memotable.libraries.memory import Pool
+from memotable.libraries.memory import PoolUsage
 from memotable.memory.block import Block, State
 
 
@@ -96,7 +96,7 @@ def _record(
     ordinal: int,
     contexts: list[dict[str, Any]],
     pooled: int,
-    foreign: dict[str, Pool],
+    foreign: dict[str, PoolUsage],
 ) -> dict[str, Any]:
     free, total = driver.mem_info()
     split = {part: sum(context[part] for context in contexts) for part in CONTEXT_PARTS}

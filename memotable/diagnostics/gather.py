@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from memotable.cache.entry import Mirror
+from memotable.cache.entry import Entry
 from memotable.cache.stats import Stats, format_site, total
 from memotable.cache.store import Store, open_stores
 from memotable.copy.staging.pins import pins_of
@@ -51,12 +51,12 @@ def gather(backends: list[Backend], only: list[Store] | None, seconds: float | N
         backend.sweep()
     everyone = [store for store in open_stores() if store.backend in backends]
     stores = everyone if only is None else only
-    entries = {store: store.entries() for store in (*everyone, *stores)}
+    entries = {store: store.live_entries() for store in (*everyone, *stores)}
     idle = {
-        block: mirror
+        block: entry
         for some in entries.values()
-        for mirror in some
-        for extent in list(mirror.owned)
+        for entry in some
+        for extent in list(entry.owned)
         if (block := extent.block) and not extent.in_use
     }
     inventory = Inventory()
@@ -99,32 +99,32 @@ def _table(store: Store, stats: Stats) -> Data:
     }
 
 
-def _entry_rows(store: Store, entries: list[Mirror], idle: Collection[Block]) -> Iterator[_Row]:
+def _entry_rows(store: Store, entries: list[Entry], idle: Collection[Block]) -> Iterator[_Row]:
     now = time.monotonic()
     names: dict[Any, str] = {}  # NumPy takes longer to name a dtype than the rest of a row takes.
-    for mirror in entries:
-        layout, nbytes = mirror.layout, mirror.nbytes
-        blocks = [extent.block for extent in list(mirror.owned)]
+    for entry in entries:
+        layout, nbytes = entry.layout, entry.nbytes
+        blocks = [extent.block for extent in list(entry.owned)]
         in_use = [block for block in blocks if block is not None and block not in idle]
         data = {
             "table": store.name,
-            "device": mirror.context.device.ordinal,
-            "context": mirror.context.id,
+            "device": entry.context.device.ordinal,
+            "context": entry.context.id,
             "nbytes": nbytes,
-            # A mirror that holds more than one view is shown as a flat array.
+            # An entry that holds more than one view is shown as a flat array.
             "shape": layout.shape if nbytes == layout.nbytes else [nbytes // layout.dtype.itemsize],
             "dtype": names.get(layout.dtype) or names.setdefault(layout.dtype, str(layout.dtype)),
-            "age_seconds": round(now - mirror.born, 3),
-            "hits": mirror.hits,
+            "age_seconds": round(now - entry.born, 3),
+            "hits": entry.hits,
             "state": "loading" if None in blocks else "in use" if in_use else "idle",
-            "validation": mirror.monitor.method,
-            "reason": _REASONS.get(mirror.monitor.reason, mirror.monitor.reason),
-            "site": format_site(mirror.site),
+            "validation": entry.monitor.method,
+            "reason": _REASONS.get(entry.monitor.reason, entry.monitor.reason),
+            "site": format_site(entry.site),
             "holders": [],
         }
         # Whoever inserted an array may still have it, though the entry is idle.
         lent = in_use or [block for block in blocks if block and block.source is not None]
-        yield _Row(data, mirror.owner, max(lent, key=lambda block: block.nbytes, default=None))
+        yield _Row(data, entry.owner, max(lent, key=lambda block: block.nbytes, default=None))
 
 
 def _detached_row(block: Block) -> _Row:
@@ -147,7 +147,7 @@ def _detached_row(block: Block) -> _Row:
     return _Row(data, lambda: None, block)
 
 
-def _claims(blocks: list[Block], idle: dict[Block, Mirror], inventory: Inventory) -> list[Claim]:
+def _claims(blocks: list[Block], idle: dict[Block, Entry], inventory: Inventory) -> list[Claim]:
     claims = [
         Claim(block.ptr, block.nbytes, host=idle[block].owner if block in idle else None)
         for block in blocks

@@ -28,7 +28,7 @@ from memotable.libraries import peek
 from memotable.libraries.memory import Segment, of_all_libraries
 
 _WALKING = 0.8  # The walk may take this share of the time. Adding up and naming take the rest.
-_MOST_NAMED = 1000
+_MAX_NAMED = 1000
 _OUTPUT = re.compile(r"Out\[\d+\]")
 
 # One search at a time: two would walk each other's records. Taken with no other lock of ours held,
@@ -228,7 +228,7 @@ class _Search:
         named: list[tuple[str, Total]] = []
         for rank, (node, total) in enumerate(sorted(totals.items(), key=_largest_first)):
             in_time = rank < 20 or time.monotonic() < deadline  # The answer is worth a short delay.
-            if in_time and rank < _MOST_NAMED:
+            if in_time and rank < _MAX_NAMED:
                 named.append((self._name(node).path, total))
             else:
                 found.unnamed.append(total)

@@ -4,14 +4,16 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from memotable.concurrency.interrupts import ignoring
-from memotable.libraries.memory import Cache, LibraryMemory, Segment
+from memotable.libraries.memory import LibraryCache, LibraryMemory, Segment
 
 
 class Inventory:
     """Much of this comes from private interfaces. One that has changed must not cost the report."""
 
     def __init__(self) -> None:
-        self.caches: list[tuple[str, int | None, Cache]] = []  # The device is None if it is pinned.
+        self.caches: list[
+            tuple[str, int | None, LibraryCache]
+        ] = []  # The device is None if it is pinned.
         self.segments: list[Segment] = []
 
     def add_device(self, libraries: Iterable[LibraryMemory], device: int) -> None:
@@ -51,7 +53,7 @@ class Inventory:
         return sorted(rows, key=lambda row: -(row["nbytes"] or 0))
 
 
-def _without(cache: Cache, held: Collection[int]) -> Cache:
+def _without(cache: LibraryCache, held: Collection[int]) -> LibraryCache:
     blocks = [block for block in cache.blocks if block.start not in held]
     nbytes = min(cache.nbytes or 0, sum(block.nbytes for block in blocks))
     return cache._replace(nbytes=nbytes, blocks=blocks)

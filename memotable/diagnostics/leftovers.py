@@ -8,7 +8,7 @@ from memotable.diagnostics.gather import gather
 from memotable.diagnostics.summary import Record, count, printable
 from memotable.sizes import MiB, format_size
 
-_SECONDS = 2.0
+_SEARCH_TIMEOUT_S = 2.0
 _HOLDERS = 3
 _NOTABLE = MiB
 
@@ -16,7 +16,7 @@ _NOTABLE = MiB
 def explain_leftovers(backends: list[Backend], device: int) -> list[str]:
     """A line for each of the largest holders, caches and pools, with the call that frees it."""
     with collector.paused():
-        data = gather(backends, [], _SECONDS)
+        data = gather(backends, [], _SEARCH_TIMEOUT_S)
     return [printable(line) for line in (*_holders(data), *_caches(data, device))]
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from memotable.cache.store import Store
     from memotable.cuda.context import Backend
 
-_SEARCH_SECONDS = 5.0
+_SEARCH_TIMEOUT_S = 5.0
 _FORMS = {".txt": "__str__", ".json": "to_json", ".html": "to_html", ".htm": "to_html"}
 
 
@@ -98,5 +98,5 @@ def make_report(backends: "list[Backend]", only: "list[Store] | None", holders: 
     with collector.paused():
         from memotable.diagnostics.gather import gather
 
-        data = gather(backends, only, _SEARCH_SECONDS if holders else None)
+        data = gather(backends, only, _SEARCH_TIMEOUT_S if holders else None)
         return Report(json.dumps(data, check_circular=False))

@@ -22,7 +22,7 @@ _Origin: TypeAlias = Literal["hooked", "installed", "program"]
 
 WHOLE_PROCESS = "the whole process"  # This is a key of `Traffic.left_alone`.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not safe on threads.
-_MOST_LINES = 4096
+_MAX_LINES = 4096
 _HOOKED = {"memotable", *LIBRARIES, *(x.distribution.replace("-", "_") for x in LIBRARIES.values())}
 _HELD_UP = 3e-3  # A copy, or each MiB of one, takes a tenth of these seconds unless it must wait.
 _INDEX_ON_DEVICE = (
@@ -82,7 +82,7 @@ DriverCounts: Any = ctypes.c_uint64 * 3 * len(OUTCOMES) * len(DIRECTIONS)
 
 
 class Row(TypedDict):
-    """A `Line` as plain data. The report's JSON has these keys."""
+    """A `SiteTotals` as plain data. The report's JSON has these keys."""
 
     line: str | None  # The innermost one outside the array libraries, as "file:number".
     caller: str | None  # The program's own line, if `line` is in an installed package.
@@ -93,28 +93,28 @@ class Row(TypedDict):
     nbytes: int  # These were asked for, whether or not they were sent.
     bytes_spared: int
     seconds: float  # The calling thread spent these, waits for its stream included.
-    reason: str | None  # This explains most of the bytes that were not spared.
+    reason: str | None  # This explains most of the bytes that were not saved.
     remedy: str | None
 
 
-class Line:
+class SiteTotals:
     """The totals of one line and direction. No thread switch can split an update of them."""
 
-    __slots__ = ("calls", "hits", "nbytes", "reasons", "seconds", "spared")
+    __slots__ = ("calls", "hits", "nbytes", "reasons", "saved", "seconds")
 
     def __init__(self) -> None:
-        self.calls = self.hits = self.nbytes = self.spared = 0
+        self.calls = self.hits = self.nbytes = self.saved = 0
         self.seconds = 0.0
         self.reasons: dict[Reason, int] = {}
 
-    def add(self, nbytes: int, seconds: float, spared: int, reason: Reason | None) -> None:
+    def add(self, nbytes: int, seconds: float, saved: int, reason: Reason | None) -> None:
         self.calls += 1
-        self.hits += spared == nbytes
+        self.hits += saved == nbytes
         self.nbytes += nbytes
-        self.spared += spared
+        self.saved += saved
         self.seconds += seconds
         if reason is not None:
-            self.reasons[reason] = self.reasons.get(reason, 0) + nbytes - spared
+            self.reasons[reason] = self.reasons.get(reason, 0) + nbytes - saved
 
 
 class Traffic:
@@ -124,9 +124,11 @@ class Traffic:
         # What the hook has left alone altogether, and why, by the library's name.
         self.left_alone: dict[str, str] = {}
         # Each key has the ids of code objects, which its value keeps alive.
-        self._lines: dict[tuple[object, ...], tuple[_Heading, Line, list[CodeType]]] = {}
+        self._lines: dict[tuple[object, ...], tuple[_Heading, SiteTotals, list[CodeType]]] = {}
         # This takes a heading. A worker's lines also write to shared memory.
-        self.new_line: Callable[[str | None, str | None, str, Direction], Line] = lambda *_: Line()
+        self.new_site: Callable[[str | None, str | None, str, Direction], SiteTotals] = lambda *_: (
+            SiteTotals()
+        )
 
     def set_profiling(self, on: bool) -> None:
         self.profiling = on
@@ -143,25 +145,25 @@ class Traffic:
             self._kept.append(counts)
             native.count_at(ctypes.addressof(counts))
 
-    def line(self, library: str, direction: Direction) -> Line:
+    def call_site(self, library: str, direction: Direction) -> SiteTotals:
         """The totals for the line that this thread is running."""
         inner, caller = _frames()
         # These are far quicker to make and to hash than line numbers or code objects.
         first = inner and (id(inner.f_code), inner.f_lasti)
         key = first, caller and (id(caller.f_code), caller.f_lasti), library, direction
         if (found := self._lines.get(key)) is None:
-            if len(self._lines) >= _MOST_LINES:  # Generated code can have any number of lines.
+            if len(self._lines) >= _MAX_LINES:  # Generated code can have any number of lines.
                 inner, caller, key = None, None, (None, None, library, direction)
             heading = _format(inner), _format(caller), library, direction
             codes = [frame.f_code for frame in (inner, caller) if frame]
             found = self._lines.get(key) or self._lines.setdefault(
-                key, (heading, self.new_line(*heading), codes)
+                key, (heading, self.new_site(*heading), codes)
             )
         return found[1]
 
     def rows(self) -> list[Row]:
         """One for each line and direction, the slowest first."""
-        lines: dict[_Heading, list[Line]] = {}
+        lines: dict[_Heading, list[SiteTotals]] = {}
         for heading, line, _ in self._lines.copy().values():
             if line.calls:
                 lines.setdefault(heading, []).append(line)
@@ -180,7 +182,7 @@ def driver_rows(counts: Any) -> list[Row]:
     """
     rows = []
     for direction, cells in zip(DIRECTIONS, counts, strict=True):
-        line = Line()
+        line = SiteTotals()
         for reason, (calls, nbytes, nanoseconds) in zip(OUTCOMES, cells, strict=True):
             if calls and reason not in (Reason.SMALL, Reason.PINNED):
                 why = reason or (Reason.UNNAMED if direction == "upload" else None)
@@ -200,7 +202,11 @@ def _slowest_first(row: Row) -> float:
 
 
 def make_row(
-    place: str | None, caller: str | None, library: str, direction: Direction, lines: list[Line]
+    place: str | None,
+    caller: str | None,
+    library: str,
+    direction: Direction,
+    lines: list[SiteTotals],
 ) -> Row:
     reasons = {each: sum(line.reasons.get(each, 0) for line in lines) for each in Reason}
     commonest = max(reasons, key=reasons.__getitem__)
@@ -221,7 +227,7 @@ def make_row(
         hits=sum(line.hits for line in lines),
         nbytes=nbytes,
         bytes_spared=max(
-            sum(line.spared for line in lines), 0
+            sum(line.saved for line in lines), 0
         ),  # Gaps that were sent count against it.
         seconds=seconds,
         reason=reason,
@@ -256,7 +262,7 @@ def _origin_of(frame: FrameType) -> _Origin:
     ):
         origin = "installed"
     # Code from any package can have a name such as "<string>".
-    if len(_origins) < _MOST_LINES and not filename.startswith("<"):
+    if len(_origins) < _MAX_LINES and not filename.startswith("<"):
         _origins[filename] = origin
     return origin
 

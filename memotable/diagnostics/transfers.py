@@ -10,8 +10,8 @@ from memotable.diagnostics.traffic import Row
 from memotable.sizes import format_size
 
 _WIDTH = 100
-_MOST_ROWS = 20
-_HEADINGS = "time", "calls", "size", "spared", "copy", "line"
+_MAX_ROWS = 20
+_HEADINGS = "time", "calls", "size", "saved", "copy", "line"
 _SIDES = ">>>><"  # The last column takes the room that is left.
 
 _Key = tuple[str | None, str | None, str, str]
@@ -29,7 +29,7 @@ def combine(*lists: Iterable[Row]) -> list[Row]:
 def since(later: Iterable[Row], earlier: Iterable[Row]) -> list[Row]:
     """What one process has copied between two readings, the slowest first.
 
-    A row keeps the later reading's reason, unless all its new bytes were spared.
+    A row keeps the later reading's reason, unless all its new bytes were saved.
     """
     before = {_key(row): row for row in earlier}
     return combine(
@@ -43,7 +43,7 @@ def format_transfers(rows: Sequence[Row]) -> str:
     """A table of the first rows, at most 100 columns wide, and a line that sums up the rest."""
     if not rows:
         return "No transfers were recorded."
-    shown, rest = rows[:_MOST_ROWS], rows[_MOST_ROWS:]
+    shown, rest = rows[:_MAX_ROWS], rows[_MAX_ROWS:]
     cells = [_HEADINGS, *map(_cells, shown)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["Transfers by line, slowest first"]

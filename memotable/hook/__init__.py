@@ -12,15 +12,15 @@ from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.concurrency.locks import new_lock, short_lock
 from memotable.diagnostics.traffic import WHOLE_PROCESS, traffic
 from memotable.hook.adapter import Adapter, UnrecognizedError
-from memotable.hook.copier import Copier
 from memotable.hook.imports import ImportWatcher
+from memotable.hook.state import HookState
 from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.modules import is_installed, load
 from memotable.settings import choose_libraries, default_backend_name
 
 
-def _adapt(library: str, module: ModuleType, copier: Copier) -> Adapter:
-    adapter: Adapter = load(library, "hook").ADAPTER(module, copier)
+def _adapt(library: str, module: ModuleType, state: HookState) -> Adapter:
+    adapter: Adapter = load(library, "hook").ADAPTER(module, state)
     return adapter
 
 
@@ -32,7 +32,7 @@ class Hook:
     """The patches to some libraries, for one table. Each is made when its library is imported."""
 
     def __init__(self, make_table: Callable[[], MemoTable], libraries: Iterable[str]) -> None:
-        self.copier = Copier(make_table)
+        self.state = HookState(make_table)
         self._adapters: list[Adapter] = []
         self._watcher = ImportWatcher(
             {LIBRARIES[name].module: functools.partial(self._patch, name) for name in libraries}
@@ -47,11 +47,11 @@ class Hook:
         """This runs inside the program's own import, which must not fail."""
         adapter = None
         try:
-            self._adapters.append(adapter := _adapt(library, module, self.copier))
+            self._adapters.append(adapter := _adapt(library, module, self.state))
             adapter.patch()
-            self.copier.libraries.append(adapter)
+            self.state.libraries.append(adapter)
             traffic.left_alone.pop(library, None)
-            if not self.copier.active:  # Another thread has removed the hook meanwhile.
+            if not self.state.active:  # Another thread has removed the hook meanwhile.
                 adapter.remove()
         except Exception as error:
             if adapter is not None:
@@ -60,7 +60,7 @@ class Hook:
             traffic.left_alone[library] = _explain(error)
 
     def remove(self) -> None:
-        self.copier.stop()
+        self.state.stop()
         self._watcher.stop()
         for adapter in reversed(self._adapters):
             adapter.remove()
@@ -97,7 +97,7 @@ def why_left_alone(library: str) -> str | None:
         return "it is not installed"
     try:
         adapter = _adapt(
-            library, importlib.import_module(LIBRARIES[library].module), Copier(MemoTable)
+            library, importlib.import_module(LIBRARIES[library].module), HookState(MemoTable)
         )
         try:
             adapter.patch()
@@ -177,7 +177,7 @@ def _change(wanted: list[Installation]) -> None:
         else:
             _hook = Hook(new._target.get, new._libraries)
             if new.started:
-                _hook.copier.start()
+                _hook.state.start()
     ended = [each._target for each in _installations if each._target.own]
     _installations[:] = wanted
     for target in ended:

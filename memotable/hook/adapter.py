@@ -15,8 +15,8 @@ from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.cuda.context import Context
 from memotable.diagnostics.traffic import traffic
 from memotable.hook import rules
-from memotable.hook.copier import Copier
 from memotable.hook.patches import Patches
+from memotable.hook.state import HookState
 from memotable.host import Span
 from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.inputs import owner_of
@@ -62,7 +62,7 @@ def examine(question: Callable[[], T], otherwise: T) -> T:
         return question()
     except Exception as error:
         reraise_interrupt(error)
-        tracing.trace("hook", "a call is left to its library after %s", repr(error))
+        tracing.log("hook", "a call is left to its library after %s", repr(error))
         return otherwise
 
 
@@ -84,13 +84,13 @@ def guarded(work: Callable[[Callable[[], T]], T], stock: Callable[[], T]) -> T:
         if (is_called and not results) or isinstance(error, Warning):
             raise
         reraise_interrupt(error)
-        tracing.trace("hook", "a call is left to its library after %s", repr(error))
+        tracing.log("hook", "a call is left to its library after %s", repr(error))
     return results[0] if results else stock()
 
 
 def is_noticed(nbytes: int) -> bool:
     """Whether a copy of this size concerns the hook. The others must cost next to nothing."""
-    return nbytes >= rules.SMALLEST or traffic.profiling
+    return nbytes >= rules.MIN_BYTES or traffic.profiling
 
 
 class Adapter:
@@ -98,8 +98,8 @@ class Adapter:
 
     name: str
 
-    def __init__(self, module: Any, copier: Copier) -> None:
-        self.copier = copier
+    def __init__(self, module: Any, state: HookState) -> None:
+        self.state = state
         self.patches = Patches()
 
     def patch(self) -> None:
@@ -125,8 +125,8 @@ class Adapter:
         """Wrap a function that empties the library's pool, so that the hook's entries go too."""
 
         def empty(*args: Any, **options: Any) -> T:
-            store = self.copier.store
-            if store is not None and self.copier.active and _is_programs_call(self.name):
+            store = self.state.store
+            if store is not None and self.state.active and _is_programs_call(self.name):
                 examine(store.release_hook_entries, None)
             return stock(*args, **options)
 

@@ -19,7 +19,7 @@ from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
 from memotable.diagnostics.traffic import Direction, Reason, traffic
 from memotable.hook import rules
-from memotable.hook.copier import Copier, HookedLibrary
+from memotable.hook.state import HookedLibrary, HookState
 from memotable.host import Array
 from memotable.host.image import Image
 from memotable.host.layout import Layout
@@ -61,15 +61,15 @@ def wait(context: Context, stream: Stream) -> None:
 class Upload:
     """An adapter allocates the result, and calls `send` in the device's primary context."""
 
-    __slots__ = ("_bounds", "_copier", "_host", "_library", "_owner", "reason", "spared", "store")
+    __slots__ = ("_bounds", "_host", "_library", "_owner", "_state", "reason", "saved", "store")
 
-    def __init__(self, library: HookedLibrary, copier: Copier, store: Store, host: Array) -> None:
-        self._library, self._copier, self.store, self._host = library, copier, store, host
+    def __init__(self, library: HookedLibrary, state: HookState, store: Store, host: Array) -> None:
+        self._library, self._state, self.store, self._host = library, state, store, host
         self._owner, self._bounds = owner, bounds = owner_of(host)
-        self.spared = 0
+        self.saved = 0
         self.reason: Reason | None = None  # Before `send`, this is set if it is not to be cached.
         if (record := store.owners.get(id(owner))) is None or record() is not owner:
-            self.reason = copier.rules.why_uncached(bounds, clip(extent(host), bounds), host.nbytes)
+            self.reason = state.rules.why_uncached(bounds, clip(extent(host), bounds), host.nbytes)
 
     def leave_to_library(self, device: int | None) -> DeclinedError:
         """Count an upload that is not to be cached as a miss, and give the error to raise."""
@@ -88,8 +88,8 @@ class Upload:
             filled = fill(
                 store, context, host, self._owner, self._bounds, layout, ptr, stream, by_hook=True
             )
-            self.spared = (nbytes - filled.sent) * host.nbytes // nbytes
-            self.reason = self._copier.rules.note_cached(self._owner, nbytes, filled)
+            self.saved = (nbytes - filled.sent) * host.nbytes // nbytes
+            self.reason = self._state.rules.note_cached(self._owner, nbytes, filled)
         else:
             send_whole(context, host, layout, ptr, stream)
             count_uncached(store, context, nbytes)
@@ -99,7 +99,7 @@ class Upload:
 
 def upload(
     library: HookedLibrary,
-    copier: Copier,
+    state: HookState,
     host: Array,
     ours: Callable[[Upload], T],
     stock: Callable[[], T],
@@ -107,21 +107,21 @@ def upload(
     """Return `ours(upload)`, or `stock()` if that declines or fails."""
 
     def attempt(store: Store) -> tuple[T, int, Reason | None]:
-        result = ours(copy := Upload(library, copier, store, host))
-        return result, copy.spared, copy.reason
+        result = ours(copy := Upload(library, state, store, host))
+        return result, copy.saved, copy.reason
 
-    return _either(library, copier, "upload", host.nbytes, attempt, stock)
+    return _either(library, state, "upload", host.nbytes, attempt, stock)
 
 
 def download(
     library: HookedLibrary,
-    copier: Copier,
+    state: HookState,
     nbytes: int,
     ours: Callable[[Store], T],
     stock: Callable[[], T],
 ) -> T:
     """As `upload`. The adapter calls `fetch`."""
-    return _either(library, copier, "download", nbytes, lambda store: (ours(store), 0, None), stock)
+    return _either(library, state, "download", nbytes, lambda store: (ours(store), 0, None), stock)
 
 
 def fetch(store: Store, context: Context, host: Array, ptr: int, stream: Stream) -> None:
@@ -139,31 +139,34 @@ def leave(
 ) -> T:
     """Return `stock()`, and only record that copy."""
     began, result = perf_counter(), stock()
-    traffic.line(library.name, direction).add(nbytes, perf_counter() - began, 0, reason)
+    traffic.call_site(library.name, direction).add(nbytes, perf_counter() - began, 0, reason)
     return result
 
 
 def _either(
     library: HookedLibrary,
-    copier: Copier,
+    state: HookState,
     direction: Direction,
     nbytes: int,
     attempt: Callable[[Store], tuple[T, int, Reason | None]],
     stock: Callable[[], T],
 ) -> T:
-    if not copier.active:
+    if not state.active:
         return stock()
-    began, why_not = perf_counter(), Reason.SMALL if nbytes < rules.SMALLEST else Reason.UNAVAILABLE
+    began, why_not = (
+        perf_counter(),
+        Reason.SMALL if nbytes < rules.MIN_BYTES else Reason.UNAVAILABLE,
+    )
     try:
-        if nbytes >= rules.SMALLEST and (store := copier.open_store(library)) is not None:
-            result, spared, reason = attempt(store)
-            line = traffic.line(library.name, direction)
-            line.add(nbytes, perf_counter() - began, spared, reason)
+        if nbytes >= rules.MIN_BYTES and (store := state.open_store(library)) is not None:
+            result, saved, reason = attempt(store)
+            line = traffic.call_site(library.name, direction)
+            line.add(nbytes, perf_counter() - began, saved, reason)
             return result
     except DeclinedError as error:
         why_not = error.reason
     except Exception as error:
         reraise_interrupt(error)
-        tracing.trace("hook", "a copy is left to %s after %s", library.name, repr(error))
+        tracing.log("hook", "a copy is left to %s after %s", library.name, repr(error))
         why_not = Reason.UNMATCHED
     return leave(library, direction, nbytes, stock, why_not)

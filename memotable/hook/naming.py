@@ -15,13 +15,13 @@ from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.cuda.context import Context
 from memotable.cuda.driver import LEGACY, PER_THREAD, Stream
 from memotable.diagnostics.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
-from memotable.hook.copier import Copier, HookedLibrary
+from memotable.hook.state import HookedLibrary, HookState
 from memotable.host import Span
 
 T = TypeVar("T")
 FindOwner = Callable[[Any], tuple[object, Span] | None]
 
-# Whether the table has queued the upload, the bytes that this has spared, why it has not spared
+# Whether the table has queued the upload, the bytes that this has saved, why it has not saved
 # more, and the context that the table has counted it in.
 Answer = tuple[bool, int, Reason | None, Context | None]
 
@@ -29,12 +29,12 @@ _UNAVAILABLE: Answer = False, 0, Reason.UNAVAILABLE, None
 _UNASKED: Answer = False, 0, None, None
 
 
-class Listener:
+class UploadListener:
     """`find_owner` gives a named object's owner and its addresses, or None. No error comes out."""
 
-    def __init__(self, library: HookedLibrary, copier: Copier, find_owner: FindOwner) -> None:
+    def __init__(self, library: HookedLibrary, state: HookState, find_owner: FindOwner) -> None:
         self._library = library
-        self._copier = copier
+        self._state = state
         self._find_owner = find_owner
 
     def call(self, source: object, stock: Callable[..., T], /, *args: Any, **options: Any) -> T:
@@ -50,9 +50,9 @@ class Listener:
 
     def ask(self, source: Any, copy: tuple[int, int, int, int, int]) -> Answer:
         start, nbytes, ptr, handle, stream_id = copy
-        copier = self._copier
+        state = self._state
         try:
-            if (store := copier.open_store(self._library)) is None:
+            if (store := state.open_store(self._library)) is None:
                 return _UNAVAILABLE
             context = store.backend.current()
             owner, bounds = self._find_owner(source) or (None, (0, 0))
@@ -63,27 +63,27 @@ class Listener:
             elif not bounds[0] <= start <= bounds[1] - nbytes:
                 reason = Reason.UNNAMED if owner is None else Reason.TEMPORARY
             elif record is None or record() is not owner:
-                reason = copier.rules.why_uncached(bounds, (start, start + nbytes), nbytes)
+                reason = state.rules.why_uncached(bounds, (start, start + nbytes), nbytes)
             if reason is not None:
                 count_uncached(store, context, nbytes)
                 return False, 0, reason, context
             stream = LEGACY if handle < PER_THREAD else Stream(handle, None, -1 - stream_id)
             filled = fill_bytes(store, context, owner, bounds, start, nbytes, ptr, stream)
-            reason = copier.rules.note_cached(owner, nbytes, filled)
+            reason = state.rules.note_cached(owner, nbytes, filled)
             return True, nbytes - filled.sent, reason, context
         except Exception as error:
             reraise_interrupt(error)
-            tracing.trace("hook", "an upload is not cached after %s", repr(error))
+            tracing.log("hook", "an upload is not cached after %s", repr(error))
             return _UNAVAILABLE
 
     def note(self, copied: tuple[int, int, int, float], answer: Answer | None) -> None:
         direction, outcome, nbytes, seconds = copied
-        _, spared, reason, context = answer or _UNASKED
-        library, store = self._library, self._copier.store
+        _, saved, reason, context = answer or _UNASKED
+        library, store = self._library, self._state.store
         why_left = OUTCOMES[outcome]  # This is None unless the driver has made the copy.
         try:
-            line = traffic.line(library.name, DIRECTIONS[direction])
-            line.add(nbytes, seconds, spared, why_left or reason)
+            line = traffic.call_site(library.name, DIRECTIONS[direction])
+            line.add(nbytes, seconds, saved, why_left or reason)
             if context is None:
                 if why_left is not None or store is None or store.closed:
                     return
@@ -93,4 +93,4 @@ class Listener:
                 store.enforce_caps()  # The library's own pool may just have grown.
         except Exception as error:
             reraise_interrupt(error)
-            tracing.trace("hook", "a copy is not counted after %s", repr(error))
+            tracing.log("hook", "a copy is not counted after %s", repr(error))

@@ -30,7 +30,7 @@ from memotable.host.mappings import backing
 from memotable.host.memory import bytes_at, overlap
 from memotable.sizes import MiB
 
-SMALLEST, LARGEST_REFILL = MiB, 16 * MiB
+MIN_BYTES, MAX_REFILL_BYTES = MiB, 16 * MiB
 LOOPED_OVER = 64 * MiB  # A second view of an owner this large is taken for a loop over it.
 # Making an entry takes about as long as three uploads, and the watch's page faults slow the
 # program's own writes by as much as sixteen.
@@ -64,11 +64,11 @@ class _Sighting:
 class _Account:
     """The bytes that one owner's entries have earned and cost. It keeps no array alive."""
 
-    __slots__ = ("balance", "key", "mirrors", "nbytes", "size_class")
+    __slots__ = ("balance", "entries", "key", "nbytes", "size_class")
 
-    def __init__(self, key: int, mirrors: Sized, size_class: int) -> None:
+    def __init__(self, key: int, entries: Sized, size_class: int) -> None:
         self.key = key
-        self.mirrors = mirrors  # The table empties this when they go, for any reason.
+        self.entries = entries  # The table empties this when they go, for any reason.
         self.size_class = size_class
         self.balance = self.nbytes = 0
 
@@ -107,7 +107,7 @@ class Rules:
         sample, seen, reason = _sample(view), self._sightings.get(bounds), None
         if seen is None or (view == seen.first and sample != seen.sample):
             is_recent = seen is not None and self._uploads - seen.number <= _RECENT_UPLOADS
-            reason = Reason.REFILLED if is_recent and nbytes < LARGEST_REFILL else Reason.NEW
+            reason = Reason.REFILLED if is_recent and nbytes < MAX_REFILL_BYTES else Reason.NEW
             seen = self._sightings[bounds] = _Sighting(view, sample)
             if len(self._sightings) > _MAX_SIGHTINGS:
                 self._sightings.popitem(last=False)
@@ -131,7 +131,7 @@ class Rules:
         """Account for an upload through the table, and say why it sent anything."""
         sent, changed, is_cached = filled
         account = self._accounts.get(id(owner))
-        if account is None or not account.mirrors:
+        if account is None or not account.entries:
             account = self._open_account(owner, nbytes)
         account.balance += nbytes - sent
         if not sent:
@@ -147,7 +147,7 @@ class Rules:
 
     def _open_account(self, owner: object, nbytes: int) -> _Account:
         record = self._store.owners.get(key := id(owner))
-        account = _Account(key, () if record is None else record.mirrors, nbytes.bit_length())
+        account = _Account(key, () if record is None else record.entries, nbytes.bit_length())
         self._accounts[key] = account
         self._open.append(account)
         self._close_ended_accounts(skip=account)
@@ -160,7 +160,7 @@ class Rules:
                 account = take()
             except IndexError:
                 return
-            if account.mirrors or account is skip:
+            if account.entries or account is skip:
                 self._open.append(account)
                 continue
             self._debts[account.size_class] += max(-account.balance, 0)

@@ -1,6 +1,6 @@
 """The floating-point errors of casts, which NumPy ignores, warns of or raises as `errstate` says.
 
-A hit makes no cast. So a mirror notes which errors its casts have met, and sends those bytes again
+A hit makes no cast. So an entry notes which errors its casts have met, and sends those bytes again
 for a caller who would hear of them.
 """
 

@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     nbytes: int
 
 
-class Pool(NamedTuple):
+class PoolUsage(NamedTuple):
     """The bytes that a library has taken from the driver on one device."""
 
     live: int
@@ -34,7 +34,7 @@ class Segment(NamedTuple):
     cached: int
 
 
-class Cache(NamedTuple):
+class LibraryCache(NamedTuple):
     """Memory that a library keeps for itself, and that no array accounts for."""
 
     name: str
@@ -98,14 +98,14 @@ class LibraryMemory:
         """Those on which it holds memory, and which therefore have a context already."""
         return ()
 
-    def pool(self, device: int) -> Pool | None:
+    def pool(self, device: int) -> PoolUsage | None:
         return None
 
-    def survey(self, device: int) -> tuple[list[Cache], list[Segment]]:
+    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         """Its caches on the device, and the segments whose cached part live arrays hold back."""
         return [], []
 
-    def pinned_cache(self) -> Cache | None:
+    def pinned_cache(self) -> LibraryCache | None:
         return None
 
     def trim(self, device: int) -> None:

@@ -15,8 +15,8 @@ from memotable.memory.block import Block, nobody
 
 T = TypeVar("T")
 
-_MOST_STREAMS = 16  # A block with no array over it keeps at most this many streams alive.
-_MOST_FENCES = 16  # With more than this many, those that have been passed are let go.
+_MAX_STREAMS = 16  # A block with no array over it keeps at most this many streams alive.
+_MAX_FENCES = 16  # With more than this many, those that have been passed are let go.
 _NO_KEYS: frozenset[int] = frozenset()
 
 
@@ -136,7 +136,7 @@ class Allocation:
         self._bound_fences()
 
     def _bound_fences(self) -> None:
-        if len(self.block.fences) > _MOST_FENCES:
+        if len(self.block.fences) > _MAX_FENCES:
             self.context.driver.call_relaxed(self.block.pass_fences)
 
     def write(self, stream: Stream, work: Callable[..., T], *arguments: Any) -> T:
@@ -167,7 +167,7 @@ class Allocation:
             return
         if block.written is not None:
             self.context.driver.wait_event(stream.handle, block.written)
-        if len(block.streams) >= _MOST_STREAMS and self.lease() is None:
+        if len(block.streams) >= _MAX_STREAMS and self.lease() is None:
             with self.context:
                 block.fence_streams()
                 block.pass_fences()

@@ -188,9 +188,9 @@ class Block:
                 return
             self.context.device.released_bytes += released
         self._unregister()
-        if tracing.tracing():
+        if tracing.enabled():
             where = "dead" if self.context.dead else "live"
-            tracing.trace("free", "%d bytes at %#x, %s context", self.nbytes, self.ptr, where)
+            tracing.log("free", "%d bytes at %#x, %s context", self.nbytes, self.ptr, where)
 
     def _unregister(self) -> None:
         if self.listing is not None:
@@ -223,7 +223,7 @@ class Block:
                     link.forget(context.id, self.ptr)
         if not self.freed:
             message = "%d bytes at %#x, dead context: nothing to do"
-            tracing.trace("free", message, self.nbytes, self.ptr)
+            tracing.log("free", message, self.nbytes, self.ptr)
         self._unregister()
 
     def abandon(self, error: BaseException | None) -> None:

@@ -14,7 +14,7 @@ from memotable.memory.allocation import Allocation, LostError
 
 T = TypeVar("T")
 
-_MOST_FENCES = 16  # With this many, those that have been passed are let go.
+_MAX_FENCES = 16  # With this many, those that have been passed are let go.
 _LOST = "the memory has given way to another allocator"
 
 
@@ -68,7 +68,7 @@ class IdleAllocation(Allocation):
     def _add_stream(self, stream: Stream) -> Event:
         """Order `stream` after the last write, and return a new fence for it."""
         block, driver = self.block, self.context.driver
-        if len(block.fences) >= _MOST_FENCES:
+        if len(block.fences) >= _MAX_FENCES:
             self._fences = {}
             driver.call_relaxed(block.pass_fences)
         driver.wait_event(stream.handle, block.written)

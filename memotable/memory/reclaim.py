@@ -18,7 +18,7 @@ from memotable.memory.block import State
 from memotable.sizes import MiB, format_size, parse_size
 
 _GRANULE = 2 * MiB  # the step in which cuMemGetInfo moves
-_WORTH_EXPLAINING = 16 * MiB
+_MIN_EXPLAINED_BYTES = 16 * MiB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Reclaimed:
 
     def _is_worth_explaining(self) -> bool:
         left = self.retained_bytes - self._idle_bytes - self._pending_bytes + self._foreign_left
-        return left >= max(_WORTH_EXPLAINING, (self.freed_bytes + self.foreign_bytes) // 16)
+        return left >= max(_MIN_EXPLAINED_BYTES, (self.freed_bytes + self.foreign_bytes) // 16)
 
     def __str__(self) -> str:
         size = format_size
@@ -228,5 +228,5 @@ def reclaim(
             if name not in ("device", "satisfied", "seconds")
         }
         result = replace(result, satisfied=result.satisfied and other.satisfied, **sums)
-    tracing.trace("reclaim", "%s", result)
+    tracing.log("reclaim", "%s", result)
     return result

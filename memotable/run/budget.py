@@ -17,9 +17,11 @@ from memotable.cuda.context import Context
 from memotable.run.ledger import Ledger, TableRecord
 
 # These are in seconds.
-_PATIENCE = 5.0  # A share is kept for this long after its table last asked for room.
-_POLL = 0.05
-_ROLL_CALL = 0.005  # Finding out who is alive takes system calls, so the answer is kept this long.
+_SHARE_KEPT_S = 5.0  # A share is kept for this long after its table last asked for room.
+_POLL_S = 0.05
+_LIVENESS_CACHE_S = (
+    0.005  # Finding out who is alive takes system calls, so the answer is kept this long.
+)
 
 
 class SharedBudget:
@@ -60,7 +62,7 @@ class SharedBudget:
             return None
         total = lru.device.total
         budget = total // 2 if self._limit is None else self._limit.of(total)
-        claims = [(r.held, now - r.last_request < _PATIENCE) for r in rivals]
+        claims = [(r.held, now - r.last_request < _SHARE_KEPT_S) for r in rivals]
         share = budget // (1 + sum(map(any, claims)))
         free = budget - sum(held for held, _ in claims)
         unclaimed = budget - sum(max(held, share * asking) for held, asking in claims)
@@ -76,13 +78,13 @@ class SharedBudget:
                 for record in others + new
                 if record.process != ledger.process and ledger.is_alive(record.process)
             ]
-            self._others, self._next_roll_call = (others, seen + len(new)), now + _ROLL_CALL
+            self._others, self._next_roll_call = (others, seen + len(new)), now + _LIVENESS_CACHE_S
         return others
 
     def _poll(self) -> None:
         threading.current_thread().name = "memotable-budget"
         while not self._store.closed:
-            time.sleep(_POLL)
+            time.sleep(_POLL_S)
             for lru in list(self._store.lrus.values()):
                 self._give_way(lru)
 

@@ -36,11 +36,11 @@ class TableRecord(ctypes.Structure, Counters):
     )
 
 
-class LineRecord(ctypes.Structure):
+class SiteRecord(ctypes.Structure):
     """The totals of one line and direction. A note says which."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("process", "calls", "hits", "nbytes", "spared")),
+        *((name, ctypes.c_int64) for name in ("process", "calls", "hits", "nbytes", "saved")),
         ("seconds", ctypes.c_double),
         ("reasons", ctypes.c_int64 * len(Reason)),
     )
@@ -60,7 +60,7 @@ class _Records(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("counts_used", "incomplete")),
         ("counts", CountsRecord * (1 << 16)),
         ("tables", TableRecord * (1 << 17)),
-        ("lines", LineRecord * (1 << 18)),
+        ("lines", SiteRecord * (1 << 18)),
     )
 
 
@@ -135,11 +135,11 @@ class Ledger:
         record: TableRecord = self._allocate("tables")[1] or TableRecord()
         return record
 
-    def new_line(self, label: object) -> LineRecord:
+    def new_site(self, label: object) -> SiteRecord:
         index, record = self._allocate("lines")
         if record is not None:
             self.note("line", [index, label])
-        return record or LineRecord()
+        return record or SiteRecord()
 
     def new_counts(self, so_far: Any) -> Any:
         record = self._allocate("counts")[1] or CountsRecord()
@@ -189,8 +189,8 @@ class Ledger:
         counts: list[CountsRecord] = self._records.counts[: self._records.counts_used]
         return counts
 
-    def line(self, index: int) -> LineRecord:
-        record: LineRecord = self._records.lines[index]
+    def line(self, index: int) -> SiteRecord:
+        record: SiteRecord = self._records.lines[index]
         return record
 
     def notes(self, kind: str) -> Iterator[Any]:

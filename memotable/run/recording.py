@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from memotable.cache.counters import Counters
 from memotable.concurrency.weak import OrderedWeakSet
-from memotable.diagnostics.traffic import Line, Reason, Row, driver_rows, make_row, traffic
+from memotable.diagnostics.traffic import Reason, Row, SiteTotals, driver_rows, make_row, traffic
 from memotable.run.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Recorder:
     def record_traffic(self) -> None:
         """Only a worker does this. The main process reads its own traffic directly."""
         if (ledger := self._ledger) is not None:
-            traffic.new_line = lambda *label: _RecordedLine(ledger, label)
+            traffic.new_site = lambda *label: _RecordedTotals(ledger, label)
             traffic.count_in(ledger.new_counts(traffic.driver_counts()))
             traffic.left_alone = _RecordedCauses(ledger, traffic.left_alone)
 
@@ -40,23 +40,23 @@ class Recorder:
         self._lrus = OrderedWeakSet()
 
 
-class _RecordedLine(Line):
+class _RecordedTotals(SiteTotals):
     __slots__ = ("_ledger", "_record")
 
     def __init__(self, ledger: Ledger, label: object) -> None:
         super().__init__()
         self._ledger = ledger
-        self._record = ledger.new_line(label)
+        self._record = ledger.new_site(label)
 
-    def add(self, nbytes: int, seconds: float, spared: int, reason: Reason | None) -> None:
-        super().add(nbytes, seconds, spared, reason)
+    def add(self, nbytes: int, seconds: float, saved: int, reason: Reason | None) -> None:
+        super().add(nbytes, seconds, saved, reason)
         self._publish()
 
     def _publish(self) -> None:
         record = self._record
         if record.process == self._ledger.process:  # A forked child can still reach its parent's.
             record.calls, record.hits, record.nbytes = self.calls, self.hits, self.nbytes
-            record.spared, record.seconds = self.spared, self.seconds
+            record.saved, record.seconds = self.saved, self.seconds
             for reason, nbytes in self.reasons.copy().items():
                 record.reasons[_POSITIONS[reason]] = nbytes
 
@@ -75,9 +75,9 @@ class _RecordedCauses(dict[str, str]):
 def recorded_rows(ledger: Ledger) -> Iterator[tuple[int, Row]]:
     """The workers' transfers, each with its process's number."""
     for index, (place, caller, library, direction) in ledger.notes("line"):
-        record, line = ledger.line(index), Line()
+        record, line = ledger.line(index), SiteTotals()
         line.calls, line.hits, line.nbytes = record.calls, record.hits, record.nbytes
-        line.spared, line.seconds = record.spared, record.seconds
+        line.saved, line.seconds = record.saved, record.seconds
         line.reasons = dict(zip(Reason, record.reasons, strict=True))
         if line.calls:
             yield record.process, make_row(place, caller, library, direction, [line])

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from memotable.run.member import Member
 
 _MAIN = 0  # No worker has this number.
-_MOST_REASONS = 3
+_MAX_REASONS = 3
 
 
 class Summary:
@@ -105,7 +105,7 @@ class Summary:
         for row in self.rows:
             if row["reason"] is not None:
                 unspared[row["reason"]] += row["nbytes"] - row["bytes_spared"]
-        for reason, nbytes in unspared.most_common(_MOST_REASONS):
+        for reason, nbytes in unspared.most_common(_MAX_REASONS):
             yield f"not cached: about {format_size(nbytes)}, {reason}"
         if unspared:
             yield "run with --profile to see the lines, and what to do about them"

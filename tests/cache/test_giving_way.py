@@ -52,9 +52,9 @@ def look(table):
 
 def mark(table, xs, is_explicit):
     addresses = {x.ctypes.data for x in xs}
-    for mirror in store_of(table).entries():
-        if mirror.image.address in addresses:
-            mirror.is_explicit = is_explicit
+    for entry in store_of(table).live_entries():
+        if entry.image.address in addresses:
+            entry.is_explicit = is_explicit
 
 
 def fill_as_hook(table, xs, **options):
@@ -208,7 +208,7 @@ def test_many_passing_streams_leave_few_events(gpu, cache):
     for _ in range(100):
         stream = gpu.create_stream()
         fill(cache, [x], stream=stream.ptr)
-    [[extent]] = [mirror.owned for mirror in store_of(cache).entries()]
+    [[extent]] = [entry.owned for entry in store_of(cache).live_entries()]
     assert len(extent.block.fences) <= 16
     cache.reclaim()
     assert squeeze(gpu)

@@ -24,7 +24,7 @@ def test_converting_a_freed_buffer_raises(table):
             convert(buffer)
 
 
-def test_a_host_array_is_not_its_own_mirror(table):
+def test_a_host_array_is_not_its_own_entry(table):
     x = np.arange(10.0)
     with pytest.raises(TypeError, match="must be a device array"):
         table.insert(x, x)

@@ -178,18 +178,18 @@ def test_an_extent_that_has_moved(table, how):
     first, second = np.split(x, 2)
     is_hit(table, second, how)
     plan(table, first, how)
-    [mirror] = store_of(table).entries()
-    old = weakref.ref(mirror.extents[0][2].allocation)
+    [entry] = store_of(table).live_entries()
+    old = weakref.ref(entry.extents[0][2].allocation)
     table.shared(x)
     table.reclaim()
-    assert (len(mirror.extents), old()) == (1, None)
+    assert (len(entry.extents), old()) == (1, None)
     assert is_hit(table, first, how)
 
 
 @pytest.mark.parametrize("how", ["fill_bytes", "fill", "asarray"])
 def test_loss(table, monkeypatch, how):
     plan(table, x := random(MiB), how)
-    lost, read = store_of(table).entries()[0].extents[0][2].allocation, Allocation.read
+    lost, read = store_of(table).live_entries()[0].extents[0][2].allocation, Allocation.read
 
     def read_unless_lost(allocation, *arguments):
         if allocation is lost:
@@ -269,15 +269,15 @@ def test_a_forked_child():
         [owner] = store_of(table).owners.values()
         [plan] = owner.plans.values()
         if not os.fork():
-            os._exit(plan.mirror.monitor.recheck(plan.proof, "auto"))
-        print(os.wait()[1], plan.mirror.monitor.recheck(plan.proof, "auto"))
+            os._exit(plan.entry.monitor.recheck(plan.proof, "auto"))
+        print(os.wait()[1], plan.entry.monitor.recheck(plan.proof, "auto"))
     """
     done = run_python(code, MEMOTABLE_BACKEND="emulated")
     assert done.stdout == "0 True\n", done.stderr
 
 
 @pytest.mark.parametrize("how", ["fill_bytes", "asarray"])
-def test_plans_are_few_and_go_with_their_mirror(table, how):
+def test_plans_are_few_and_go_with_their_entry(table, how):
     plan(table, x := paged(MiB), how)
     [owner] = store_of(table).owners.values()
     for at in range(100):
@@ -295,21 +295,21 @@ def test_a_bad_order_is_refused_though_there_are_plans(table):
 
 @pytest.mark.parametrize("how", ["fill", "asarray", "shared", "buffer"])
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[:512], np.s_[::-1]])
-def test_an_explicit_miss_marks_its_mirror(table, how, view):
+def test_an_explicit_miss_marks_its_entry(table, how, view):
     x = random(4 * KiB)
     is_hit(table, x[view], how) if how == "fill" else getattr(table, how)(x[view])
-    assert [mirror.is_explicit for mirror in store_of(table).entries()] == [True]
+    assert [entry.is_explicit for entry in store_of(table).live_entries()] == [True]
 
 
 @pytest.mark.parametrize("how", ["fill", "asarray", "shared", "buffer", "lookup", "__contains__"])
 @pytest.mark.parametrize("validate", ["auto", "paranoid"])
-def test_an_explicit_hit_marks_its_mirror_and_the_hook_never_does(backend, how, validate):
+def test_an_explicit_hit_marks_its_entry_and_the_hook_never_does(backend, how, validate):
     with MemoTable(backend=backend, validate=validate) as table:
         x = random(4 * KiB)
         plan(table, x[:512], "fill_bytes"), plan(table, x[:512], "fill by the hook")
-        [mirror] = store_of(table).entries()
-        assert (table.lookup(x), mirror.is_explicit) == (None, False)
+        [entry] = store_of(table).live_entries()
+        assert (table.lookup(x), entry.is_explicit) == (None, False)
         is_hit(table, x[:512], how) if how == "fill" else getattr(table, how)(x[:512])
         is_use = how != "__contains__"
-        assert mirror.is_explicit == is_use
-        assert (is_hit(table, x[:512], "fill_bytes"), mirror.is_explicit) == (True, is_use)
+        assert entry.is_explicit == is_use
+        assert (is_hit(table, x[:512], "fill_bytes"), entry.is_explicit) == (True, is_use)

@@ -71,11 +71,11 @@ def test_the_table_stays_whole(emulator, monkeypatch, before, outer, inner):
                 calls = (partial(CALLS[name], table, x) for name in (outer, inner))
                 if not nest(*calls, point, in_bookkeeping):
                     break
-                assert len(table) == len(store_of(table).entries())
+                assert len(table) == len(store_of(table).live_entries())
                 assert all(same(table.asarray(view), view) for view in np.split(x, 8))
                 x[16:18] = -1
                 table.discard(x[16:18])
                 assert all(same(table.shared(view), view) for view in (x[::16], x[1::16], x))
                 del x
-                assert (len(table), store_of(table).mirrors, store_of(table).owners) == (0, {}, {})
+                assert (len(table), store_of(table).entries, store_of(table).owners) == (0, {}, {})
     assert point > 10

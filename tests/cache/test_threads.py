@@ -222,7 +222,7 @@ def test_the_room_of_a_replaced_extent_goes_to_no_other_thread(emulator, monkeyp
 
 def test_two_threads_that_need_each_others_room_do_not_wait_for_each_other(emulator, monkeypatch):
     arrays, both = [random(6 * KiB) for _ in range(2)], threading.Barrier(2, timeout=20)
-    monkeypatch.setattr(lru, "_BUSY_PATIENCE", 1000)
+    monkeypatch.setattr(lru, "_ENTRY_TIMEOUT_S", 1000)
     meetings, reserve = iter(range(2)), lru.DeviceLRU.reserve
 
     def together(*arguments):

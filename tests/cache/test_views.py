@@ -1,4 +1,4 @@
-"""Every view of an owner is served from its mirror, and costs about what it reaches."""
+"""Every view of an owner is served from its entry, and costs about what it reaches."""
 
 import ctypes
 import itertools
@@ -67,7 +67,7 @@ def test_views_are_right_in_a_context_of_the_users(emulator, view):
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_without_the_kernel_each_view_is_mirrored_by_itself(table, monkeypatch, view):
+def test_without_the_kernel_each_view_is_cached_by_itself(table, monkeypatch, view):
     monkeypatch.setattr(table.backend.driver, "can_gather", lambda: False)
     monkeypatch.setattr(table.backend.driver, "gather", None)
     x = random(SIZES["medium"]).reshape(-1, 32)
@@ -91,7 +91,7 @@ def test_a_cast_on_the_device_has_numpys_very_bits(table, source, target):
 
 
 @pytest.mark.parametrize("target", ["i4", "f2", "?"])
-def test_other_casts_are_numpys_own_and_share_a_mirror(table, target):
+def test_other_casts_are_numpys_own_and_share_an_entry(table, target):
     x = np.linspace(-9, 9, 6000).reshape(-1, 30)
     table.shared(x)
     assert call(table, x, dtype=target) == ("miss", x.size * np.dtype(target).itemsize)
@@ -129,7 +129,7 @@ def test_an_aligned_slice_is_a_window_and_any_other_view_is_copied_once(table):
 
 @pytest.mark.parametrize("how", ["asarray", "shared"])
 @pytest.mark.parametrize("order", ["forward", "backward", "shuffled", "overlapping"])
-def test_views_that_come_first_fill_the_mirror(table, how, order):
+def test_views_that_come_first_fill_the_entry(table, how, order):
     x, rng, length = random(8 * MiB), np.random.default_rng(0), 8 * KiB
     starts = np.arange(0, x.size, length)
     starts = {
@@ -169,12 +169,12 @@ def test_columns_are_sent_alone_until_the_whole_is_cheaper(table):
 
 @pytest.mark.parametrize("how", ["asarray", "shared"])
 def test_tiny_rows_take_a_bounded_number_of_extents(table, how, monkeypatch):
-    monkeypatch.setattr("memotable.cache.fill._MANY_EXTENTS", 50)
+    monkeypatch.setattr("memotable.cache.fill._MAX_EXTENTS", 50)
     x = random(512 * KiB).reshape(-1, 4)
     for index in np.random.default_rng(0).integers(0, len(x), 500):
         same(getattr(table, how)(x[index]), x[index])
-    [mirror] = table._store.entries()
-    assert 50 <= len(mirror.owned) < 55
+    [entry] = table._store.live_entries()
+    assert 50 <= len(entry.owned) < 55
     call(table, x)
     assert call(table, x[7]) == HIT
 
@@ -184,8 +184,8 @@ def test_many_extents_are_joined_when_one_call_needs_them_all(table):
     for batch in x[::-1]:
         table.asarray(batch)
     same(table.asarray(x), x)
-    [mirror] = table._store.entries()
-    assert (len(mirror.extents), sent(table), table.stats().peak_bytes) == (1, x.nbytes, x.nbytes)
+    [entry] = table._store.live_entries()
+    assert (len(entry.extents), sent(table), table.stats().peak_bytes) == (1, x.nbytes, x.nbytes)
 
 
 @pytest.mark.watch
@@ -202,7 +202,7 @@ def test_a_refresh_with_many_axes_is_one_copy_and_one_gather(table, monkeypatch)
 
 @pytest.mark.parametrize("how", ["asarray", "shared"])
 @pytest.mark.parametrize("written", [100, 3 * MiB // 4], ids=["under the window", "elsewhere"])
-def test_one_live_window_does_not_copy_the_whole_mirror(emulator, how, written):
+def test_one_live_window_does_not_copy_the_whole_entry(emulator, how, written):
     x = paged(8 * MiB)
     with MemoTable(backend=emulator) as table, no_gc():
         settle(table, x)
@@ -244,7 +244,7 @@ def test_a_result_outlives_the_copy_that_a_refresh_makes_of_it(emulator):
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_earlier_results_keep_their_values_and_the_mirror_goes_with_its_owner(emulator, view):
+def test_earlier_results_keep_their_values_and_the_entry_goes_with_its_owner(emulator, view):
     x = random(SIZES["medium"]).reshape(-1, 32)
     with MemoTable(backend=emulator) as table, no_gc():
         table.shared(x)
@@ -287,13 +287,13 @@ def test_copies_on_borrowed_streams_strand_no_memory(emulator):
             x[5000], stream = i, emulator.create_stream()
             out = table.asarray(x, stream=stream.ptr)
             same(out, x)
-        [mirror] = table._store.entries()
+        [entry] = table._store.live_entries()
         blocks = emulator.devices[0].blocks
-        assert len(mirror.owned) == 1
+        assert len(entry.owned) == 1
         assert len(blocks) <= 1 + 20  # Only the results wait for their streams.
 
 
-def test_a_view_that_leaves_its_owner_is_mirrored_by_itself(table):
+def test_a_view_that_leaves_its_owner_is_cached_by_itself(table):
     x = random(4 * KiB)
     first = np.ctypeslib.as_array((ctypes.c_int32 * 1).from_address(x.ctypes.data))
     beyond = np.lib.stride_tricks.as_strided(first, (1000,), (4,))
@@ -334,7 +334,7 @@ def test_derived_results_that_took_an_upload_count_against_the_limit(backend):
             same(d, x)
 
 
-def test_a_view_that_fits_only_once_is_mirrored_as_it_is_asked_for(backend):
+def test_a_view_that_fits_only_once_is_cached_as_it_is_asked_for(backend):
     x = random(64 * KiB)[::-1]
     with MemoTable(backend=backend, limit=x.nbytes) as table:
         settle(table, x)
@@ -354,8 +354,8 @@ def test_columns_across_two_extents_join_them_once(table):
     x = random(4 * MiB).reshape(1024, -1)
     table.asarray(x[:512]), table.asarray(x[512:])
     assert call(table, x[:, 5]) == HIT
-    [mirror] = table._store.entries()
-    assert len(mirror.extents) == 1
+    [entry] = table._store.live_entries()
+    assert len(entry.extents) == 1
 
 
 @pytest.mark.parametrize("view", [VIEWS["reversed"], VIEWS["slice"], lambda x: x[:, :30]])

@@ -267,7 +267,7 @@ def test_a_watch_that_a_finalizer_arms_inside_another_misses_nothing(table, monk
 
 
 def test_small_watches_do_not_force_a_large_array_onto_hashing(table, monkeypatch):
-    monkeypatch.setattr(watches, "MOST_REGIONS", len(registry.regions) + 3)
+    monkeypatch.setattr(watches, "MAX_REGIONS", len(registry.regions) + 3)
     arrays = [*(paged(256 * 1024) for _ in range(5)), paged(16 * MiB)]
     for a in arrays:
         settle(table, a)

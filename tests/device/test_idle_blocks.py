@@ -225,10 +225,10 @@ def test_the_release_gives_the_driver_the_hooks_entries(native):
     run(
         """
         xs, stream = cached(3), cu.new("cuStreamCreate", 1)
-        first, *others = store.entries()
+        first, *others = store.live_entries()
         first.is_explicit = True
-        for mirror in others:
-            mirror.is_explicit = False
+        for entry in others:
+            entry.is_explicit = False
         synchronizations = fake.calls("cuCtxSynchronize")
         cu.cuStreamBeginCapture_v2(stream, 0)
         store.release_hook_entries()
@@ -243,7 +243,7 @@ def test_the_release_gives_the_driver_the_hooks_entries(native):
 def test_a_read_takes_one_python_call_and_one_event():
     run("""
         xs, context = cached(1), backend.current()
-        [[extent]] = [mirror.owned for mirror in store.entries()]
+        [[extent]] = [entry.owned for entry in store.live_entries()]
         stream, calls = context.resolve(cu.new("cuStreamCreate", 1)), []
         with reaper.lock:
             extent.allocation.read(stream, 0, 0, int)
@@ -264,7 +264,7 @@ def test_no_interrupt_leaves_a_block_taken():
         context = backend.current()
         for point in itertools.count():
             xs, passed = cached(1, 2 * MiB), itertools.count()
-            [[extent]] = [mirror.owned for mirror in store.entries()]
+            [[extent]] = [entry.owned for entry in store.live_entries()]
             stream = context.resolve(cu.new("cuStreamCreate", 1))
             striker = Striker(lambda place: next(passed) == point)
             with contextlib.suppress(Timeout):
@@ -280,7 +280,7 @@ def test_no_interrupt_leaves_a_block_taken():
 def test_an_allocation_waits_a_moment_for_a_block_in_use_and_then_gives_up():
     run("""
         xs, context = cached(1), backend.current()
-        [[extent]] = [mirror.owned for mirror in store.entries()]
+        [[extent]] = [entry.owned for entry in store.live_entries()]
         result = extent.allocation.read(context.stream, 0, 0, try_to_allocate, 250 * MiB)
         assert (result, len(table)) == (OUT_OF_MEMORY, 1)
         assert (try_to_allocate(250 * MiB), len(table)) == (0, 0)

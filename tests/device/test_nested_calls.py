@@ -63,7 +63,7 @@ def eviction_under_a_limit_of_zero(gpu, table):
     table.limit, x = None, random(8 * KiB, "u1")
     table.asarray(x[:KiB]), table.asarray(x[-KiB:]), table.asarray(y := random(KiB))
     [lru] = store_of(table).lrus.values()
-    [extent, _] = next(iter(store_of(table).mirrors)).owned
+    [extent, _] = next(iter(store_of(table).entries)).owned
     store_of(table).limit = parse_size(0, "limit")
     return lambda: lru._remember(extent, 0), lambda keep=(x, y): lru.shrink(0)
 
@@ -86,7 +86,7 @@ def return_of_a_window(gpu, table):
 def removal_of_an_entry(gpu, table):
     table.shared(x := random(KiB))
     [lru] = store_of(table).lrus.values()
-    [[extent]] = [mirror.owned for mirror in store_of(table).mirrors]
+    [[extent]] = [entry.owned for entry in store_of(table).entries]
 
     def evict_all(x=x):
         assert None in [lru.evict_oldest(), lru.evict_oldest()]

@@ -277,7 +277,7 @@ def test_hits_on_a_borrowed_stream_do_not_pile_up_events(emulator):
     with MemoTable(backend=emulator) as table:
         for _ in range(200):
             table.asarray(x, stream=stream.ptr)
-        [mirror] = store_of(table).mirrors
-        [extent] = mirror.owned
+        [entry] = store_of(table).entries
+        [extent] = entry.owned
         assert table.stats().hits == 199
         assert len(extent.block.fences) < 50

@@ -6,7 +6,7 @@ import pytest
 from support import KiB, MiB, host, random, run_python
 
 import memotable
-from memotable.libraries.memory import Pool
+from memotable.libraries.memory import PoolUsage
 from memotable.resources import CachingResource, DriverResource
 from memotable.testing import EmulatedBackend
 
@@ -62,7 +62,7 @@ def test_blocks_in_another_librarys_pool_are_counted_once(emulator, monkeypatch)
     table, x = memotable.MemoTable(resource=Borrowed(emulator)), random(2 * MiB)
     table.shared(x)
     emulator.driver.malloc(12 * MiB)
-    pools = {"cupy": Pool(2 * MiB, 4 * MiB), "torch": Pool(8 * MiB, 0)}
+    pools = {"cupy": PoolUsage(2 * MiB, 4 * MiB), "torch": PoolUsage(8 * MiB, 0)}
     monkeypatch.setattr(emulator.framework, "foreign_pools", lambda device: pools)
     parts = {"idle": 2 * MiB, "cupy_pool": 4 * MiB, "torch_pool": 8 * MiB}
     assert nonzero(devices(table)[0]) == parts

@@ -15,7 +15,7 @@ def table(emulator):
 
 
 def test_it_gives_the_change_in_each_device_and_the_new_transfers(table):
-    line, x = traffic.line("torch", "upload"), random(4 * MiB)
+    line, x = traffic.call_site("torch", "upload"), random(4 * MiB)
     line.add(MiB, 1 / 512, 0, Reason.NEW)
     earlier = table.report()
     line.add(2 * MiB, 1 / 256, 0, Reason.NEW)

@@ -47,12 +47,12 @@ def test_a_sum_has_the_reason_for_most_of_its_unspared_bytes():
 
 def test_since_leaves_what_happened_between_two_readings():
     traffic = Traffic()
-    idle, busy = traffic.line("cupy", "download"), traffic.line("cupy", "upload")
+    idle, busy = traffic.call_site("cupy", "download"), traffic.call_site("cupy", "upload")
     idle.add(MiB, 1.0, 0, Reason.PINNED)
     busy.add(MiB, 0.5, 0, Reason.FIRST)
     earlier = traffic.rows()
     busy.add(MiB, 0.25, MiB, None)
-    traffic.line("jax", "upload").add(MiB, 2.0, 0, Reason.NEW)
+    traffic.call_site("jax", "upload").add(MiB, 2.0, 0, Reason.NEW)
     later = traffic.rows()
     new, grown = since(later, earlier)
     assert new == later[0]
@@ -72,7 +72,7 @@ def test_since_leaves_what_happened_between_two_readings():
 )
 def test_copies_are_not_blamed_for_their_waits(calls, nbytes, seconds, remedy):
     traffic = Traffic()
-    line = traffic.line("jax", "upload")
+    line = traffic.call_site("jax", "upload")
     for _ in range(calls):
         line.add(nbytes, seconds, 0, Reason.SMALL)
     [found] = combine(traffic.rows())

@@ -24,9 +24,9 @@ def hooking(table, fresh_traffic, hashing_pays):
             cause = traffic.left_alone.get(library, "")
             if "the hook supports" in cause or "needs the copy engine" in cause:
                 pytest.skip(f"the adapter is off: {cause}")
-            assert [each.name for each in hook.copier.libraries] == [library], traffic.left_alone
+            assert [each.name for each in hook.state.libraries] == [library], traffic.left_alone
             assert table.backend.name == "emulated" or start_interposer() is None
-            hook.copier.start()
+            hook.state.start()
             yield table
         finally:
             stop_interposer()
@@ -53,6 +53,6 @@ def hooked_cupy(stock_calls, emulator, fresh_traffic):
     """A table on the emulator, which the real `cupy.asarray` uploads through."""
     with memotable.MemoTable(backend=emulator) as table:
         hook = Hook(lambda: table, ["cupy"])
-        hook.copier.start()
+        hook.state.start()
         yield table
         hook.remove()

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("hashing_pays", "fresh_traffic")
 
 def hook_cupy(table):
     hook = Hook(lambda: table, ["cupy"])
-    hook.copier.start()
+    hook.state.start()
     return hook
 
 

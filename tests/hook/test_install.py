@@ -140,7 +140,7 @@ def test_only_tested_versions_are_hooked(as_on_a_gpu, monkeypatch, package, vers
     monkeypatch.setattr(module, "__version__", version)
     with memotable.install():
         assert traffic.left_alone[library].startswith(f"this is {package} {version}, and the hook")
-        patched = {adapter.name for adapter in hook._hook.copier.libraries}
+        patched = {adapter.name for adapter in hook._hook.state.libraries}
         imported = {name for name, each in LIBRARIES.items() if each.module in sys.modules}
         assert patched == imported - {*traffic.left_alone}
 
@@ -194,7 +194,7 @@ def test_installing_imports_no_library_and_each_is_patched_when_it_comes(library
         memotable.install()
         print([name for name in hook.LIBRARIES if name in sys.modules])
         import {library}
-        print([adapter.name for adapter in hook._hook.copier.libraries])
+        print([adapter.name for adapter in hook._hook.state.libraries])
     """
     done = run_python(code)
     assert done.stdout == f"[]\n{[library.partition('.')[0]]}\n", done.stderr

@@ -144,8 +144,8 @@ def test_small_operands_of_every_kind_work(hooked, monkeypatch):
         "memotable.libraries.jax.hook.JaxAdapter._can_fetch",
         "memotable.libraries.jax.arrays.CompileBudget.note_upload",
         "memotable.hook.copies.owner_of",
-        "memotable.diagnostics.traffic.Traffic.line",
-        "memotable.diagnostics.traffic.Line.add",
+        "memotable.diagnostics.traffic.Traffic.call_site",
+        "memotable.diagnostics.traffic.SiteTotals.add",
     ],
 )
 @pytest.mark.filterwarnings("ignore:Some donated buffers")

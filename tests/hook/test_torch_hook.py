@@ -547,20 +547,20 @@ def test_all_that_works_too_when_pytorch_is_imported_under_the_hook():
         rules.hashing_pays, adapter.require_cuda = lambda nbytes: True, id
         hook, on_gpu = Hook(memotable.default_table, ["torch"]), sys.argv[1] == "cuda"
         assert not on_gpu or start_interposer() is None
-        print("torch" in sys.modules, hook.copier.store)
+        print("torch" in sys.modules, hook.state.store)
         import torch
         from test_torch_hook import DEVICE, big, moved, moved_and_broken
 
         warnings.simplefilter("ignore")
         x, device = big(), torch.device(DEVICE)
         torch.ones(3).to(device), torch.tensor([1.0], device=device).cpu()
-        print(hook.copier.store, len(hook.copier.libraries))
+        print(hook.state.store, len(hook.state.libraries))
         whole = torch.compile(moved, backend="aot_eager", fullgraph=True)
         broken = torch.compile(moved_and_broken, backend="eager")
         for f in moved, whole, broken, getattr(torch.jit, "script", lambda f: f)(moved):
             assert all(torch.equal(f(x, device).cpu(), x + 1) for _ in range(3))
         with torch.device("meta"):
-            print(torch.tensor([1]).device, not on_gpu or hook.copier.store.stats().hits > 0)
+            print(torch.tensor([1]).device, not on_gpu or hook.state.store.stats().hits > 0)
         print(type(torch.__loader__).__name__, type(torch.__spec__.loader).__name__)
     """
     done = run_python(code, DEVICE, PYTHONPATH=PATH)

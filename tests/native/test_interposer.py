@@ -32,7 +32,7 @@ engine = loader.extension()
 Counts = ctypes.c_uint64 * 3 * 8 * 2
 
 
-class Listener:
+class UploadListener:
     def __init__(self, answer=lambda source, copy: (False,)):
         self.answer, self.asked, self.notes = answer, [], []
 
@@ -83,7 +83,7 @@ def counts():
 @on_fake_driver()
 def test_the_listener_is_asked_and_then_told():
     a, ptr = start()
-    listener, stream = Listener(), cu.new("cuStreamCreate", 1)
+    listener, stream = UploadListener(), cu.new("cuStreamCreate", 1)
     cu.cuStreamGetId(stream, stream_id := np.zeros(1, np.uint64))
     naming(listener, "source", cu.cuMemcpyHtoDAsync_v2, ptr, a, SIZE, stream)
     assert listener.asked == [("source", (address(a), SIZE, ptr, stream, stream_id[0]))]
@@ -101,7 +101,7 @@ def test_a_served_copy_is_not_made_again_and_ends_with_a_synchronous_call():
         cu.cuMemsetD8Async(copy[2], 0xFF, copy[1], copy[3])
         return True, "entry"
 
-    assert naming(listener := Listener(serve), a, upload, ptr, a=a) == "uploaded"
+    assert naming(listener := UploadListener(serve), a, upload, ptr, a=a) == "uploaded"
     assert holds(ptr, np.full_like(a, -1))
     assert listener.notes == [(UP, SERVED, SIZE, (True, "entry"))]
 
@@ -111,7 +111,7 @@ def test_only_true_serves_a_copy():
     a, ptr = start()
     for answer in None, (), (1,), [True]:
         cu.cuMemsetD8_v2(ptr, 0, SIZE)
-        naming(listener := Listener(lambda *_, x=answer: x), a, upload, ptr, a)
+        naming(listener := UploadListener(lambda *_, x=answer: x), a, upload, ptr, a)
         assert listener.notes == [(UP, STAGED, SIZE, answer)]
         assert holds(ptr, a)
 
@@ -126,7 +126,7 @@ def test_only_the_first_upload_that_the_engine_would_make_is_asked_about():
         upload(ptr, a)
         upload(ptr, a)
 
-    naming(listener := Listener(), a, library)
+    naming(listener := UploadListener(), a, library)
     assert [copy[:2] for _, copy in listener.asked] == [(address(a), SIZE)]
     assert listener.notes == [(UP, STAGED, 2 * SIZE, (False,)), (DOWN, STAGED, SIZE, None)]
 
@@ -134,7 +134,7 @@ def test_only_the_first_upload_that_the_engine_would_make_is_asked_about():
 @on_fake_driver()
 def test_no_source_and_pinned_memory_are_noted_without_asking():
     a, ptr = start()
-    naming(listener := Listener(), None, upload, ptr, a)
+    naming(listener := UploadListener(), None, upload, ptr, a)
     cu.cuMemHostRegister_v2(a, SIZE, 0)
     naming(listener, a, upload, ptr, a)
     naming(listener, a, len, a)
@@ -152,7 +152,7 @@ def test_the_name_covers_neither_the_listeners_copies_nor_other_threads_nor_late
         thread.join()
         upload(ptr, a)
 
-    naming(listener := Listener(lambda *_: (upload(ptr, a),)), a, on_thread)
+    naming(listener := UploadListener(lambda *_: (upload(ptr, a),)), a, on_thread)
     upload(ptr, a)
     assert len(listener.asked) == 1
     assert listener.notes == [(UP, STAGED, SIZE, ("uploaded",))]
@@ -164,7 +164,7 @@ def test_a_library_may_keep_the_gil():
     a, ptr = start()
     copy = ctypes.PyDLL("libcuda.so.1").cuMemcpyHtoD_v2
     words = map(ctypes.c_uint64, (ptr, address(a), SIZE))
-    assert naming(listener := Listener(), a, copy, *words) == 0
+    assert naming(listener := UploadListener(), a, copy, *words) == 0
     assert len(listener.asked) == 1
     assert holds(ptr, a)
 
@@ -173,8 +173,11 @@ def test_a_library_may_keep_the_gil():
 def test_an_exception_from_ask_waits_until_the_library_has_returned():
     a, ptr = start()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    ctrl_c = Listener(lambda *_: signal.raise_signal(signal.SIGINT))
-    for listener, kind in (Listener(raising(KeyError())), KeyError), (ctrl_c, KeyboardInterrupt):
+    ctrl_c = UploadListener(lambda *_: signal.raise_signal(signal.SIGINT))
+    for listener, kind in (
+        (UploadListener(raising(KeyError())), KeyError),
+        (ctrl_c, KeyboardInterrupt),
+    ):
         cu.cuMemsetD8_v2(ptr, 0, SIZE)
         steps = []
         with pytest.raises(kind):
@@ -197,7 +200,7 @@ def test_ctrl_c_during_a_copy_is_raised_after_it():
     fake.hold(0)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        naming(Listener(), None, upload, ptr, a)
+        naming(UploadListener(), None, upload, ptr, a)
     assert holds(ptr, a)
     upload(ptr, a)
     assert counts() == {(UP, STAGED): (1, SIZE)}
@@ -208,10 +211,10 @@ def test_the_librarys_own_error_is_kept():
     a, ptr = start()
     fake.fail("cuMemcpy", 0, ILLEGAL_ADDRESS)
     with pytest.raises(CudaError, match=str(ILLEGAL_ADDRESS)):
-        naming(listener := Listener(), a, upload, ptr, a)
+        naming(listener := UploadListener(), a, upload, ptr, a)
     assert listener.notes == []
     with pytest.raises(KeyError) as raised:
-        naming(Listener(raising(KeyError())), a, upload, ptr, a)
+        naming(UploadListener(raising(KeyError())), a, upload, ptr, a)
     assert isinstance(raised.value.__context__, CudaError)
 
 
@@ -224,10 +227,14 @@ def test_an_exception_from_note_drops_the_result_and_nothing_is_kept():
         kept.add(thing)
         return thing
 
-    listener = tracked(Listener(lambda *_: (False, tracked(Listener()))))
+    listener = tracked(UploadListener(lambda *_: (False, tracked(UploadListener()))))
     listener.note = raising(KeyError)
     with pytest.raises(KeyError):
-        naming(listener, tracked(Listener()), lambda: upload(ptr, a) and tracked(Listener()))
+        naming(
+            listener,
+            tracked(UploadListener()),
+            lambda: upload(ptr, a) and tracked(UploadListener()),
+        )
     assert len(listener.asked) == 1
     del listener
     assert not kept
@@ -237,7 +244,7 @@ def test_an_exception_from_note_drops_the_result_and_nothing_is_kept():
 def test_a_wrapped_method_names_self_or_its_first_argument():
     a, ptr = start()
     kind = collections.OrderedDict  # Its `update` is written in C, and runs a generator.
-    method, first, second = vars(kind)["update"], Listener(), Listener()
+    method, first, second = vars(kind)["update"], UploadListener(), UploadListener()
     references = sys.getrefcount(first), sys.getrefcount(second)
 
     def update():
@@ -259,9 +266,9 @@ def test_a_wrapped_method_names_self_or_its_first_argument():
 
 
 def test_other_methods_are_refused():
-    for kind, name in (list, "append"), (list, "missing"), (Listener, "ask"):
+    for kind, name in (list, "append"), (list, "missing"), (UploadListener, "ask"):
         with pytest.raises(TypeError, match=f"no method {name} that can be wrapped"):
-            engine.wrap_method(kind, name, Listener(), False)
+            engine.wrap_method(kind, name, UploadListener(), False)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
@@ -276,7 +283,7 @@ def test_pytorchs_methods_can_be_wrapped():
             upload(ptr, a)
             seen.append(function)
 
-    seen, listener, x, y = [], Listener(), torch.ones(2), torch.zeros(2)
+    seen, listener, x, y = [], UploadListener(), torch.ones(2), torch.zeros(2)
     stock = [torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu, torch.Tensor.copy_]
     for method in stock:
         engine.wrap_method(torch._C.TensorBase, method.__name__, listener, method is stock[-1])
@@ -321,7 +328,7 @@ def test_a_forked_child_gets_the_drivers_error():
     a, ptr = start()
     upload(ptr, a)
     if not (child := os.fork()):
-        os._exit(naming(Listener(), a, cu.result, "cuMemcpyHtoD_v2", ptr, a, SIZE))
+        os._exit(naming(UploadListener(), a, cu.result, "cuMemcpyHtoD_v2", ptr, a, SIZE))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
 
 
@@ -334,7 +341,7 @@ def test_the_interpreter_exits_while_daemon_threads_copy():
         while True:
             naming(listener, a, upload, ptr, a)
 
-    for listener in (listeners := [Listener(), Listener()]):
+    for listener in (listeners := [UploadListener(), UploadListener()]):
         threading.Thread(target=keep_copying, args=(listener,), daemon=True).start()
     eventually(lambda: all(listener.notes for listener in listeners))
 

@@ -207,7 +207,7 @@ def test_pinned_copies_overlap_the_compute(emulator):
 
 @pytest.mark.native
 def test_a_pageable_upload_goes_on_while_fn_blocks(emulator, monkeypatch):
-    monkeypatch.setattr("memotable.copy.staging.stager._FEW_BYTES", 0)
+    monkeypatch.setattr("memotable.copy.staging.stager._MAX_PLAIN_BYTES", 0)
     a, copy = np.arange(30), emulator.driver.copy_to_device
     in_fn, sent, met = threading.Event(), [], []
 

@@ -198,7 +198,7 @@ def test_using_resource_serves_the_temporaries_of_a_sort(backend, resource):
 
 @pytest.mark.parametrize("ending", ["nothing", "trim", "death"])
 def test_a_wait_follows_a_pools_last_free_so_that_it_can_shrink(emulator, monkeypatch, ending):
-    monkeypatch.setattr("memotable.memory.resources.sources._QUIET", 0.05)
+    monkeypatch.setattr("memotable.memory.resources.sources._TRIM_AFTER_S", 0.05)
     resource, own, waits = PoolResource(emulator), emulator.current().stream.handle, []
     ptr = resource.allocate(MiB, own)
     with no_daemon():

@@ -60,7 +60,7 @@ def test_a_killed_workers_room_comes_back(run):
 
 def test_room_that_a_worker_has_stopped_asking_for_is_lent(run):
     steps = """
-        tell(b, "import memotable.run.budget as budget; budget._PATIENCE = 0")
+        tell(b, "import memotable.run.budget as budget; budget._SHARE_KEPT_S = 0")
         print(tell(a, "upload(1)"), tell(b, "upload(12)"), tell(a))
     """
     assert run(WORKERS, steps, options="--limit 8MiB").stdout == "1 7 1\n"
@@ -115,7 +115,7 @@ def test_a_forked_child_that_drops_its_parents_entries_frees_no_room(run):
     steps = """
         tell(a, "upload(4)")
         tell(a, "os.wait() if os.fork() else (table.clear(), os._exit(0))")
-        tell(b, "import memotable.run.budget as budget; budget._PATIENCE = 0")
+        tell(b, "import memotable.run.budget as budget; budget._SHARE_KEPT_S = 0")
         print(tell(b, "upload(12)"))
     """
     assert run(WORKERS, steps, options="--limit 8MiB").stdout == "4\n"

@@ -17,7 +17,7 @@ COPY = """
         import memotable.hook
         from memotable.diagnostics.traffic import Reason, traffic
         def hooked():
-            return traffic.line("torch", "upload")
+            return traffic.call_site("torch", "upload")
         hooked().add(4 * MiB, seconds, 0, Reason.CHANGED)
         traffic.left_alone["jax"] = "its seam\\nis unknown"
 """
@@ -97,7 +97,7 @@ def test_threads_of_several_workers_take_records_at_once_and_none_is_lost(run):
         import memotable.hook
         from memotable.diagnostics.traffic import traffic
         def copy(n):
-            exec(compile("traffic.line('jax', 'download').add(1024, 0, 0, None)", f"{n}", "exec"))
+            exec(compile("traffic.call_site('jax', 'download').add(1024, 0, 0, None)", f"{n}", "exec"))
         def work(_):
             with ThreadPoolExecutor(4) as threads:
                 list(threads.map(copy, range(1024)))

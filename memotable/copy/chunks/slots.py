@@ -18,7 +18,7 @@ from memotable.host.layout import Layout, target_dtype
 from memotable.host.memory import extent
 
 # A download holds its ring while it waits for `fn`'s work, and uploads need the other rings.
-_MOST_DOWNLOADS = 2
+_MAX_DOWNLOADS = 2
 
 
 class PipelineSlot:
@@ -82,7 +82,7 @@ class PipelineSlot:
         """Start those that can go on in the background, and return whether any is running."""
         running = sum(copy.running for copy in self._downloads)
         for copy in self._downloads:
-            if running < _MOST_DOWNLOADS and not copy.started:
+            if running < _MAX_DOWNLOADS and not copy.started:
                 copy.start()
                 running += copy.started
         return running > 0

@@ -22,11 +22,11 @@ from memotable.sizes import KiB
 _Ranges: TypeAlias = list[tuple[int, int, bool]]  # The flag asks for a digest.
 
 # A copy with no more bytes and no more ranges than these is over before a worker could wake.
-_FEW_BYTES, _FEW_RANGES = 768 * KiB, 8
+_MAX_PLAIN_BYTES, _MAX_PLAIN_RANGES = 768 * KiB, 8
 
 
 def is_small(nbytes: int) -> bool:
-    return nbytes <= _FEW_BYTES
+    return nbytes <= _MAX_PLAIN_BYTES
 
 
 def _engine_can_hash(pieces: Sequence[Span]) -> bool:
@@ -46,7 +46,7 @@ def send(context: Context, plan: CopyPlan, base: int, stream: Stream) -> list[by
             plan = CopyPlan(image, spans := (), digested)
     hashed = total(digested)
     nbytes = hashed + total(spans) if spans else hashed
-    worthwhile = nbytes > _FEW_BYTES or len(spans) + len(digested) > _FEW_RANGES
+    worthwhile = nbytes > _MAX_PLAIN_BYTES or len(spans) + len(digested) > _MAX_PLAIN_RANGES
     if worthwhile and (described := native.describe(image)) and _engine_can_hash(digested):
         ranges = [(*span, False) for span in spans] + [(*span, True) for span in digested]
         choices = tuning.for_upload(nbytes, image.plain, 2 * hashed > nbytes)
@@ -60,7 +60,7 @@ def send_bytes(context: Context, start: int, nbytes: int, ptr: int, stream: Stre
     """As `send`, with fewer steps for the commonest plan: one run of the host's memory."""
     if not nbytes or _send_directly(context, start, nbytes, ptr, stream):
         return
-    if nbytes > _FEW_BYTES and not loader.why_unavailable():
+    if nbytes > _MAX_PLAIN_BYTES and not loader.why_unavailable():
         image, ranges = native.of_bytes(start, nbytes), [(0, nbytes, False)]
         choices = tuning.for_upload(nbytes, True, False)
         if _stage("upload", context, image, ranges, nbytes, ptr, stream, choices) is not None:
@@ -74,7 +74,7 @@ def _send_directly(context: Context, start: int, nbytes: int, ptr: int, stream: 
     driver, stop = context.driver, start + nbytes
     if driver.pinned_span(start):
         return copy_pinned(context, (start, stop), ptr, stream.handle, upload=True)
-    if nbytes > _FEW_BYTES or driver.pinned_span(stop - 1):
+    if nbytes > _MAX_PLAIN_BYTES or driver.pinned_span(stop - 1):
         return False
     driver.copy_to_device(ptr, start, nbytes, stream.handle)
     return True
@@ -88,10 +88,10 @@ def fetch(context: Context, image: Image, ptr: int, stream: Stream) -> None:
         if driver.pinned_span(start):
             if copy_pinned(context, (start, stop), ptr, stream.handle, upload=False):
                 return
-        elif nbytes <= _FEW_BYTES and not driver.pinned_span(stop - 1):
+        elif nbytes <= _MAX_PLAIN_BYTES and not driver.pinned_span(stop - 1):
             driver.call_relaxed(plain.read, driver, start, ptr, nbytes, stream.handle)
             return
-    if nbytes > _FEW_BYTES and (described := native.describe(image)):
+    if nbytes > _MAX_PLAIN_BYTES and (described := native.describe(image)):
         # A download wants a large ring, which is too scarce to wait behind other work.
         job = described, [(0, nbytes, False)], max(nbytes, LARGE), ptr, stream
         choices = tuning.for_download(nbytes, image.plain, False)
@@ -106,7 +106,7 @@ def digest_device(context: Context, pieces: list[Span], base: int, stream: Strea
     nbytes = total(pieces)
     with context:
         context.driver.synchronize_stream(stream.handle)
-        if nbytes > _FEW_BYTES and not loader.why_unavailable() and _engine_can_hash(pieces):
+        if nbytes > _MAX_PLAIN_BYTES and not loader.why_unavailable() and _engine_can_hash(pieces):
             job = None, [(*piece, True) for piece in pieces], nbytes, base, stream
             choices = tuning.for_download(nbytes, dense=True, hashed=True)
             if (digests := _stage("download", context, *job, choices)) is not None:

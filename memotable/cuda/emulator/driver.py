@@ -15,7 +15,7 @@ from memotable.cuda.emulator.idle import Listing
 from memotable.cuda.emulator.memory import Device, Heap, Pool
 from memotable.cuda.emulator.streams import Context
 from memotable.cuda.fingerprint import CELL_BYTES, FINGERPRINT_BYTES
-from memotable.cuda.gather import MOST_AXES, Gather
+from memotable.cuda.gather import MAX_AXES, Gather
 from memotable.errors import BackendError
 from memotable.host import Array, Span
 from memotable.host.mappings import backing
@@ -250,11 +250,7 @@ class EmulatedDriver(EmulatedContexts):
     def gather(self, dst: int, src: int, job: Gather, stream: int) -> None:
         load, store = np.dtype(job.load), np.dtype(job.store)
         shape, strides = zip(*job.axes, strict=True)
-        if (
-            len(shape) > MOST_AXES
-            or math.gcd(src, *strides) % load.itemsize
-            or dst % store.itemsize
-        ):
+        if len(shape) > MAX_AXES or math.gcd(src, *strides) % load.itemsize or dst % store.itemsize:
             self._fail("a gather with too many axes, or with a misaligned address")
         low, high = reach(shape, strides, load.itemsize)
         nbytes = job.size * store.itemsize

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from memotable.concurrency.locks import short_lock
 from memotable.errors import MemoTableError
 
-_PATIENCE = 1.0  # Another thread may still end a hold within this many seconds.
+_HOLD_TIMEOUT_S = 1.0  # Another thread may still end a hold within this many seconds.
 
 
 class DeadlockError(MemoTableError):
@@ -125,7 +125,7 @@ class Scheduler:
                 self._await(mark)
 
     def _await(self, mark: Mark) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _HOLD_TIMEOUT_S
         while not passed(mark):
             if time.monotonic() > deadline and is_held_here(mark):
                 raise DeadlockError("this thread is waiting for a stream that it holds itself")

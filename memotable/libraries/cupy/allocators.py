@@ -7,8 +7,8 @@ from typing import Any
 from memotable.concurrency.interrupts import ignoring
 from memotable.errors import MemoTableError
 from memotable.hook import rules
-from memotable.hook.copier import Copier
 from memotable.hook.patches import Patches
+from memotable.hook.state import HookState
 from memotable.libraries.cupy.framework import OUT_OF_MEMORY
 from memotable.memory import stages
 
@@ -18,8 +18,8 @@ Allocator = Callable[[int], Any]
 class AllocatorGuard:
     """Wraps the global allocator, and those that are set later, also with `using_allocator`."""
 
-    def __init__(self, cupy: Any, copier: Copier) -> None:
-        self._copier = copier
+    def __init__(self, cupy: Any, state: HookState) -> None:
+        self._state = state
         self._cuda = cupy.cuda
         memory = cupy.cuda.memory
         self._get, self._set = memory.get_allocator, memory.set_allocator
@@ -81,7 +81,7 @@ class AllocatorGuard:
                 memory = None  # The retry must not see this traceback, which can hold arrays.
             if memory is None:
                 memory = self._retry(allocator, nbytes)
-            if nbytes >= rules.SMALLEST and limit is not None and limit():
+            if nbytes >= rules.MIN_BYTES and limit is not None and limit():
                 self._share_limit()
             return memory
 
@@ -89,12 +89,12 @@ class AllocatorGuard:
         return allocate
 
     def _share_limit(self) -> None:
-        if self._active and (store := self._copier.store) is not None:
+        if self._active and (store := self._state.store) is not None:
             with ignoring(MemoTableError):
                 store.enforce_caps()
 
     def _retry(self, allocator: Allocator, nbytes: int) -> Any:
-        if (store := self._copier.store) is not None:
+        if (store := self._state.store) is not None:
             framework = store.backend.framework
             with ignoring(MemoTableError), store.backend.current() as context:
                 return stages.retry_with_reclaim(

@@ -26,9 +26,9 @@ from memotable.hook.adapter import (
     require,
     require_version,
 )
-from memotable.hook.copier import Copier
 from memotable.hook.copies import DeclinedError, Upload, wait
-from memotable.hook.naming import Listener
+from memotable.hook.naming import UploadListener
+from memotable.hook.state import HookState
 from memotable.host import Array
 from memotable.host.layout import Layout, order_for
 from memotable.libraries.cupy.allocators import AllocatorGuard
@@ -41,8 +41,8 @@ _LABELLED = {"DataFrame": "pandas", "Series": "pandas", "DataArray": "xarray", "
 class CupyAdapter(Adapter):
     name = "cupy"
 
-    def __init__(self, module: Any, copier: Copier) -> None:
-        super().__init__(module, copier)
+    def __init__(self, module: Any, state: HookState) -> None:
+        super().__init__(module, state)
         require_version("cupy", module.__version__)
         require(module, "cuda.Stream.from_external", "cuda.memory._set_thread_local_allocator")
         if module.cuda.runtime.is_hip:
@@ -50,7 +50,7 @@ class CupyAdapter(Adapter):
         if os.environ.get("CUPY_ENABLE_UMP", "0") != "0":
             raise UnrecognizedError("with CUPY_ENABLE_UMP it makes no copies")
         self._cupy = module
-        self._guard = AllocatorGuard(module, copier)
+        self._guard = AllocatorGuard(module, state)
 
     def patch(self) -> None:
         cupy = self._cupy
@@ -65,7 +65,7 @@ class CupyAdapter(Adapter):
         for pool in cupy.cuda.MemoryPool, cupy.cuda.MemoryAsyncPool:
             self.wrap(pool, "free_all_blocks", self.emptying)
         if not loader.why_unavailable():
-            listener = Listener(self, self.copier, find_array_owner)
+            listener = UploadListener(self, self.state, find_array_owner)
             self.wrap(cupy.ndarray, "set", functools.partial(_wrap_set, listener))
             self.wrap(cupy.ndarray, "get", listener.naming_nothing)
 
@@ -78,7 +78,7 @@ class CupyAdapter(Adapter):
         return None if cap is None else cap.limit - cap.used
 
     def _wrap_creation(self, ours: Callable[..., Any], stock: Callable[..., Any]) -> Any:
-        copier, device_array = self.copier, self._cupy.ndarray
+        state, device_array = self.state, self._cupy.ndarray
 
         def create(*args: Any, **options: Any) -> Any:
             obj = args[0] if args else None
@@ -92,7 +92,7 @@ class CupyAdapter(Adapter):
             def work(stock: Callable[[], DeviceArray]) -> DeviceArray:
                 a = np.asarray(host)
                 return copies.upload(
-                    self, copier, a, lambda copy: ours(copy, a, *args, **options), stock
+                    self, state, a, lambda copy: ours(copy, a, *args, **options), stock
                 )
 
             return guarded(work, lambda: stock(*args, **options))
@@ -146,7 +146,7 @@ class CupyAdapter(Adapter):
         return self._array(upload, host, a, dtype, copy, order, blocking=blocking)
 
 
-def _wrap_set(listener: Listener, stock: Callable[..., None]) -> Any:
+def _wrap_set(listener: UploadListener, stock: Callable[..., None]) -> Any:
     def set(array: DeviceArray, *args: Any, **options: Any) -> None:
         host = args[0] if args else options.get("arr")
         return listener.call(host, stock, array, *args, **options)

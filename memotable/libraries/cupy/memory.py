@@ -10,7 +10,7 @@ from operator import is_
 from typing import Any
 
 from memotable.libraries import peek
-from memotable.libraries.memory import Cache, LibraryMemory, Memory, Pool, Segment
+from memotable.libraries.memory import LibraryCache, LibraryMemory, Memory, PoolUsage, Segment
 from memotable.libraries.modules import imported
 
 
@@ -65,18 +65,18 @@ class CupyMemory(LibraryMemory):
     def devices(self) -> list[int]:
         return [device for device, pool in _device_pools() if pool.total_bytes()]
 
-    def pool(self, device: int) -> Pool | None:
+    def pool(self, device: int) -> PoolUsage | None:
         figures = [(pool.used_bytes(), pool.total_bytes()) for pool in pools()]
         live, total = sum(live for live, _ in figures), sum(total for _, total in figures)
-        return Pool(live, max(total - live, 0)) if total else None
+        return PoolUsage(live, max(total - live, 0)) if total else None
 
-    def survey(self, device: int) -> tuple[list[Cache], list[Segment]]:
+    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         areas = {
             (area.mem.ptr, area.mem.size)
             for _, _, plan in _cached_plans()
             for area in _work_areas(plan, device)
         }
-        plans = Cache(
+        plans = LibraryCache(
             "CuPy's cuFFT plan cache",
             sum(nbytes for _, nbytes in areas),
             "reclaim(caches=True) frees it, as does cupy.fft.config.get_plan_cache().clear()",
@@ -89,7 +89,7 @@ class CupyMemory(LibraryMemory):
         segments = [Segment(*whole, nbytes) for whole, nbytes in cached.items()]
         return [plans] if plans.nbytes else [], segments
 
-    def pinned_cache(self) -> Cache | None:
+    def pinned_cache(self) -> LibraryCache | None:
         if (cupy := imported("cupy")) is None:
             return None
         # The pool tells only how many idle blocks it has. It keeps them in lists, by their size.
@@ -99,7 +99,11 @@ class CupyMemory(LibraryMemory):
             for size, blocks in peek.items(table)
             if type(blocks) is list
         )
-        return Cache("CuPy's idle pinned blocks", idle, "reclaim() frees them") if idle else None
+        return (
+            LibraryCache("CuPy's idle pinned blocks", idle, "reclaim() frees them")
+            if idle
+            else None
+        )
 
     def trim(self, device: int) -> None:
         for pool in pools():

@@ -28,8 +28,8 @@ from memotable.hook.adapter import (
     require,
     require_version,
 )
-from memotable.hook.copier import Copier
 from memotable.hook.copies import DeclinedError, Upload, in_context
+from memotable.hook.state import HookState
 from memotable.host import Array
 from memotable.host.layout import Layout
 from memotable.libraries.jax.arrays import (
@@ -100,8 +100,8 @@ def _nbytes(a: Any) -> int:
 class JaxAdapter(Adapter):
     name = "jax"
 
-    def __init__(self, module: Any, copier: Copier) -> None:
-        super().__init__(module, copier)
+    def __init__(self, module: Any, state: HookState) -> None:
+        super().__init__(module, state)
         require_version("jax", module.__version__)
         self._jax = module
         self._src = src = _internals()
@@ -146,14 +146,14 @@ class JaxAdapter(Adapter):
 
         def wanted(arg: Any) -> bool:
             """A profile also shows the batches that are large, though too small to gain."""
-            return self._is_large(arg, rules.SMALLEST if traffic.profiling else SMALLEST)
+            return self._is_large(arg, rules.MIN_BYTES if traffic.profiling else SMALLEST)
 
         def get_data(executable: Any, tree: Any, flat: Any, *rest: Any, **options: Any) -> Any:
             data = stock(executable, tree, flat, *rest, **options)
             return examine(partial(with_layouts, data, flat), data)
 
         def with_layouts(data: Any, flat: Any) -> Any:
-            if data is None or not self.copier.active or not any(map(wanted, flat)):
+            if data is None or not self.state.active or not any(map(wanted, flat)):
                 return data
             args = [*data.const_args, *flat]
             kept = [arg for arg, keep in zip(args, data.kept_var_bitvec, strict=True) if keep]
@@ -234,7 +234,7 @@ class JaxAdapter(Adapter):
             if (nbytes := _nbytes(a)) < SMALLEST:
                 return copies.leave(self, "upload", nbytes, stock, Reason.SMALL)
             self._budget.note_upload(nbytes)
-            return copies.upload(self, self.copier, np.asarray(a), ours, stock)
+            return copies.upload(self, self.state, np.asarray(a), ours, stock)
 
         return guarded(work, stock)
 
@@ -262,13 +262,13 @@ class JaxAdapter(Adapter):
         narrow = src.dtypes.canonicalize_dtype(a.dtype)
         wanted = dtype is None or (isinstance(dtype, type | np.dtype | str) and narrow == dtype)
         is_guarded = src.config.transfer_guard_host_to_device.value not in (None, "allow")
-        return bool(narrow != a.dtype and wanted and not is_guarded and self.copier.active)
+        return bool(narrow != a.dtype and wanted and not is_guarded and self.state.active)
 
     # Downloads
 
     def _can_fetch(self, array: Any) -> bool:
-        large = array.nbytes >= rules.SMALLEST and is_plain_dtype(array.dtype)
-        return bool(large and self.copier.active and ordinal_of(array.sharding) is not None)
+        large = array.nbytes >= rules.MIN_BYTES and is_plain_dtype(array.dtype)
+        return bool(large and self.state.active and ordinal_of(array.sharding) is not None)
 
     def _lets_prefetch(self, array: Any) -> bool:
         """Whether JAX is to begin its own download of the array. If so, we make none."""
@@ -302,7 +302,7 @@ class JaxAdapter(Adapter):
 
             def work(stock: Callable[[], tuple[Array, bool]]) -> tuple[Array, bool]:
                 ours = partial(self._fetch, array)
-                return copies.download(self, self.copier, array.nbytes, ours, stock)
+                return copies.download(self, self.state, array.nbytes, ours, stock)
 
             return guarded(work, lambda: stock(array))
 

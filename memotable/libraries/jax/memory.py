@@ -5,7 +5,7 @@ from typing import Any
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import HOST, Cache, LibraryMemory, Memory, Pool, Segment
+from memotable.libraries.memory import HOST, LibraryCache, LibraryMemory, Memory, PoolUsage, Segment
 from memotable.libraries.modules import imported
 
 _KEPT = (
@@ -52,19 +52,19 @@ class JaxMemory(LibraryMemory):
     def devices(self) -> list[int]:
         return [ordinal for ordinal in _started_devices() if self.pool(ordinal)]
 
-    def pool(self, device: int) -> Pool | None:
+    def pool(self, device: int) -> PoolUsage | None:
         found = _started_devices().get(device)
         stats = (found and found.memory_stats()) or {}  # The platform allocator keeps none.
         live = stats.get("bytes_in_use", 0)
         total = max(stats.get("pool_bytes", 0), live)
-        return Pool(live, total - live, _KEPT) if total else None
+        return PoolUsage(live, total - live, _KEPT) if total else None
 
-    def survey(self, device: int) -> tuple[list[Cache], list[Segment]]:
+    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         found = _started_devices().get(device)
         if found is None or not found.client.live_executables():
             return [], []
         remedy = "reclaim(caches=True) drops them and their constants, and JAX then compiles anew"
-        return [Cache("JAX's compiled programs", None, remedy)], []
+        return [LibraryCache("JAX's compiled programs", None, remedy)], []
 
     def clear_caches(self, device: int) -> None:
         if device in _started_devices():

@@ -17,16 +17,16 @@ from memotable.hook.adapter import (
     require_engine,
     require_version,
 )
-from memotable.hook.copier import Copier
-from memotable.hook.naming import Listener
+from memotable.hook.naming import UploadListener
+from memotable.hook.state import HookState
 from memotable.libraries.modules import is_installed
 
 
 class NumbaAdapter(Adapter):
     name = "numba"
 
-    def __init__(self, module: Any, copier: Copier) -> None:
-        super().__init__(module, copier)
+    def __init__(self, module: Any, state: HookState) -> None:
+        super().__init__(module, state)
         if not is_installed("numba_cuda"):
             raise UnrecognizedError("this is Numba's own CUDA target: install numba-cuda")
         require_version("numba", importlib.import_module("numba_cuda").__version__)
@@ -37,7 +37,7 @@ class NumbaAdapter(Adapter):
         require(module, "cudadrv.driver.host_to_device", "cudadrv.driver.device_to_host")
         require(module, "dispatcher.wrap_arg")
         self._cuda = module
-        self._listener = Listener(self, copier, find_array_owner)
+        self._listener = UploadListener(self, state, find_array_owner)
 
     def patch(self) -> None:
         driver = self._cuda.cudadrv.driver

@@ -4,7 +4,7 @@ from typing import Any
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import LibraryMemory, Memory, Pool
+from memotable.libraries.memory import LibraryMemory, Memory, PoolUsage
 
 _DRIVER = "numba.cuda.cudadrv.driver"
 
@@ -37,7 +37,7 @@ class NumbaMemory(LibraryMemory):
     def devices(self) -> list[int]:
         return [device for device in _contexts() if self.pool(device)]
 
-    def pool(self, device: int) -> Pool | None:
+    def pool(self, device: int) -> PoolUsage | None:
         if (context := _contexts().get(device)) is None:
             return None
         # An external memory manager, such as RMM's, need not keep these records.
@@ -47,7 +47,7 @@ class NumbaMemory(LibraryMemory):
         live = sum(memory.size for memory in allocations if _is_on_device(memory))
         cached = sum(int(size) for free, _, size in queue if free.__name__ == "cuMemFree")
         return (
-            Pool(live, cached, "reclaim() makes the frees that Numba has put off")
+            PoolUsage(live, cached, "reclaim() makes the frees that Numba has put off")
             if live + cached
             else None
         )

@@ -22,8 +22,8 @@ from memotable.hook.adapter import (
     require_engine,
     require_version,
 )
-from memotable.hook.copier import Copier
-from memotable.hook.naming import Listener
+from memotable.hook.naming import UploadListener
+from memotable.hook.state import HookState
 from memotable.host import Array, Span
 from memotable.host.memory import address
 from memotable.libraries.inputs import owner_of, owner_of_storage
@@ -53,20 +53,20 @@ def require_cuda(torch: Any) -> None:
 class TorchAdapter(Adapter):
     name = "torch"
 
-    def __init__(self, module: Any, copier: Copier) -> None:
-        super().__init__(module, copier)
+    def __init__(self, module: Any, state: HookState) -> None:
+        super().__init__(module, state)
         require_cuda(module)
         require_version("torch", module.__version__)
         require_engine()
         require(module, *_SEAMS)
         self._torch = module
         self._plain = module.Tensor, module.nn.Parameter
-        self._listener = Listener(self, copier, self._find_owner)
+        self._listener = UploadListener(self, state, self._find_owner)
         self._has_limit = True
 
     def patch(self) -> None:
         torch = self._torch
-        hide_from_compiler(torch, Listener.ask, Listener.note)
+        hide_from_compiler(torch, UploadListener.ask, UploadListener.note)
         for name in _METHODS:
             loader.engine().wrap_method(torch._C.TensorBase, name, self._listener, name == "copy_")
         for name in "as_tensor", "tensor", "asarray":
@@ -117,7 +117,7 @@ class TorchAdapter(Adapter):
                 return torch.overrides.handle_torch_function(stand_in, (), *args, **options)
             data = args[0] if args else None
             tensor = call_naming(listener, data, stock, args, options)
-            if isinstance(data, np.ndarray) and data.nbytes >= rules.SMALLEST:
+            if isinstance(data, np.ndarray) and data.nbytes >= rules.MIN_BYTES:
                 examine(partial(self._link, tensor, data), None)
             return tensor
 
@@ -127,7 +127,7 @@ class TorchAdapter(Adapter):
     def _wrap_from_numpy(self, stock: Callable[..., Tensor]) -> Any:
         def from_numpy(*args: Any, **options: Any) -> Tensor:
             tensor = stock(*args, **options)
-            if args[0].nbytes >= rules.SMALLEST:
+            if args[0].nbytes >= rules.MIN_BYTES:
                 examine(partial(self._link, tensor, args[0]), None)
             return tensor
 

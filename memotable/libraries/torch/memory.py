@@ -11,7 +11,7 @@ from typing import Any
 
 from memotable.concurrency.interrupts import atomic, ignoring, reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import HOST, Cache, LibraryMemory, Memory, Pool, Segment
+from memotable.libraries.memory import HOST, LibraryCache, LibraryMemory, Memory, PoolUsage, Segment
 from memotable.libraries.modules import imported
 from memotable.libraries.torch.autograd import checkpoint_inputs, walk_graphs
 from memotable.sizes import KiB, MiB
@@ -134,13 +134,13 @@ class TorchMemory(LibraryMemory):
             return []
         return list(filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
 
-    def pool(self, device: int) -> Pool | None:
+    def pool(self, device: int) -> PoolUsage | None:
         if (torch := started_torch()) is None or not (total := torch.cuda.memory_reserved(device)):
             return None
         live = torch.cuda.memory_allocated(device)
-        return Pool(live, max(total - live, 0))
+        return PoolUsage(live, max(total - live, 0))
 
-    def survey(self, device: int) -> tuple[list[Cache], list[Segment]]:
+    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         if (torch := started_torch()) is None:
             return [], []
         segments = [each for each in _snapshot(torch) if each["device"] == device]
@@ -149,12 +149,12 @@ class TorchMemory(LibraryMemory):
         plans = torch.backends.cuda.cufft_plan_cache[device].size
         caches = [
             _workspaces(torch, device, segments),
-            Cache(
+            LibraryCache(
                 "PyTorch's private pools",
                 sum(map(_cached_bytes, private)),
                 "drop each CUDAGraph and MemPool, and the tensors made in it; then reclaim()",
             ),
-            Cache(
+            LibraryCache(
                 "PyTorch's cuFFT plan cache", None if plans else 0, "reclaim(caches=True) frees it"
             ),
         ]
@@ -166,14 +166,14 @@ class TorchMemory(LibraryMemory):
         ]
         return [cache for cache in caches if cache.nbytes != 0], split
 
-    def pinned_cache(self) -> Cache | None:
+    def pinned_cache(self) -> LibraryCache | None:
         if (torch := started_torch()) is None:
             return None
         # Its count of the bytes in use misses most frees, so only the total is of any use.
         stats = torch.cuda.host_memory_stats()
         nbytes = stats.get("reserved_bytes.current") or stats.get("allocated_bytes.current")
         remedy = "reclaim() frees the blocks that no tensor uses"
-        return Cache("PyTorch's pinned blocks", nbytes, remedy) if nbytes else None
+        return LibraryCache("PyTorch's pinned blocks", nbytes, remedy) if nbytes else None
 
     def trim(self, device: int) -> None:
         if torch := _torch_outside_capture():
@@ -216,7 +216,7 @@ def _cached_bytes(segment: dict[str, Any]) -> int:
     return int(segment["total_size"] - segment["active_size"])
 
 
-def _workspaces(torch: Any, device: int, segments: list[dict[str, Any]]) -> Cache:
+def _workspaces(torch: Any, device: int, segments: list[dict[str, Any]]) -> LibraryCache:
     """PyTorch does not list them. They are live blocks of one size, for each stream and thread."""
     sizes = _workspace_sizes(torch)
     streams: dict[int, list[Memory]] = {}
@@ -226,7 +226,7 @@ def _workspaces(torch: Any, device: int, segments: list[dict[str, Any]]) -> Cach
                 memory = Memory(device, block["address"], block["size"])
                 streams.setdefault(segment["stream"], []).append(memory)
     threads = threading.active_count() + 1  # Autograd has a thread that Python does not know.
-    return Cache(
+    return LibraryCache(
         "PyTorch's cuBLAS workspaces",
         sum(memory.nbytes for blocks in streams.values() for memory in blocks[:threads]),
         "reclaim(caches=True) frees them, which is safe unless a captured CUDA graph uses them",

@@ -75,7 +75,7 @@ def was_not_freed(upstream: Resource, error: BaseException) -> bool:
     return is_interrupt(error) and is_ours(upstream)
 
 
-class Ledger(Generic[T]):
+class LiveBlocks(Generic[T]):
     """The blocks that are out, so that each can come back only once."""
 
     def __init__(self, resource: object) -> None:

@@ -11,7 +11,7 @@ from memotable.errors import warn_of_leak
 from memotable.memory.allocation import Allocation
 from memotable.memory.recycling import best_fits
 from memotable.memory.resources.base import (
-    Ledger,
+    LiveBlocks,
     OnBackend,
     backend_under,
     check_resource,
@@ -20,7 +20,7 @@ from memotable.memory.resources.base import (
 )
 from memotable.sizes import parse_size
 
-_MOST_BLOCKS = 1024  # Every request looks through all the idle blocks of its context.
+_MAX_BLOCKS = 1024  # Every request looks through all the idle blocks of its context.
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +55,9 @@ class CachingResource(OnBackend):
         self.upstream = check_resource(upstream)
         super().__init__(backend or backend_under(upstream))
         self._max_idle = parse_size(max_idle, "max_idle")
-        self._ledger: Ledger[tuple[int, int]] = Ledger(self)  # context ids and sizes, by pointer
+        self._live_blocks: LiveBlocks[tuple[int, int]] = LiveBlocks(
+            self
+        )  # context ids and sizes, by pointer
         self._idle: dict[_Idle, None] = {}  # oldest first
         reaper.finalize(self, _release_all, (upstream, self._idle))
 
@@ -85,7 +87,7 @@ class CachingResource(OnBackend):
                 if not self.trim():
                     raise
                 ptr = self.upstream.allocate(nbytes, stream)
-        self._ledger.out[ptr] = context.id, nbytes
+        self._live_blocks.out[ptr] = context.id, nbytes
         return ptr
 
     def _idle_in(self, context: Context) -> list[_Idle]:
@@ -115,27 +117,27 @@ class CachingResource(OnBackend):
         Raises:
             ForeignPointerError: `ptr` is not this resource's, or has been freed already.
         """
-        context, size = self._context(), self._ledger.look_up(ptr, ptr)[1]
+        context, size = self._context(), self._live_blocks.look_up(ptr, ptr)[1]
         ident, room = context.driver.stream_id(stream), self._max_idle.of(context.device.total)
         if size <= room and self._shrink(context, room - size, stream, ident):
             prompt = stream == context.stream.handle
             block = _Idle(context, ptr, size, ident, prompt, context.mark(stream))
-            self._ledger.take(ptr, ptr)
+            self._live_blocks.take(ptr, ptr)
             self._idle[block] = None
             return
-        record = self._ledger.take(ptr, ptr)
+        record = self._live_blocks.take(ptr, ptr)
         try:
             self.upstream.deallocate(ptr, size, stream)
         except BaseException as error:
             if was_not_freed(self.upstream, error):
-                self._ledger.out[ptr] = record
+                self._live_blocks.out[ptr] = record
             raise
 
     def _shrink(self, context: Context, keep: int, stream: int, ident: int) -> bool:
         """Give idle blocks back until `keep` bytes are left. False if too many are busy."""
         while True:
             idle = self._idle_in(context)
-            if sum(block.nbytes for block in idle) <= keep and len(idle) < _MOST_BLOCKS:
+            if sum(block.nbytes for block in idle) <= keep and len(idle) < _MAX_BLOCKS:
                 return True
             if (block := self._claim(idle, stream, ident)) is None:
                 return False
@@ -177,8 +179,8 @@ class CachingResource(OnBackend):
             reaper.drain()  # They must be off the books before upstream reuses their pointers.
 
     def forget(self, context_id: int, ptr: int) -> None:
-        if self._ledger.out.get(ptr, (None,))[0] == context_id:  # A later block may be there.
-            self._ledger.out.pop(ptr, None)
+        if self._live_blocks.out.get(ptr, (None,))[0] == context_id:  # A later block may be there.
+            self._live_blocks.out.pop(ptr, None)
 
 
 def _release(upstream: Resource, idle: dict[_Idle, None], blocks: list[_Idle]) -> None:

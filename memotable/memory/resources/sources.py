@@ -12,10 +12,10 @@ from memotable.cuda.device import Resource
 from memotable.cuda.driver import Driver, Pool, Stream
 from memotable.cuda.framework import Cap
 from memotable.errors import BackendError, leaked, warn_from_cleanup
-from memotable.memory.resources.base import Ledger, OnBackend, check_size
+from memotable.memory.resources.base import LiveBlocks, OnBackend, check_size
 from memotable.sizes import parse_size
 
-_QUIET = 1.0  # seconds without a free, after which a pool gives idle memory back
+_TRIM_AFTER_S = 1.0  # seconds without a free, after which a pool gives idle memory back
 
 
 class DriverResource(OnBackend):
@@ -33,7 +33,7 @@ class DriverResource(OnBackend):
 
     def __init__(self, backend: Backend | str | None = None) -> None:
         super().__init__(backend)
-        self._ledger: Ledger[None] = Ledger(self)
+        self._live_blocks: LiveBlocks[None] = LiveBlocks(self)
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
         """Return a pointer to a new `cuMemAlloc` block in the current context.
@@ -47,7 +47,7 @@ class DriverResource(OnBackend):
         """
         context = self._context()
         ptr = context.driver.malloc(check_size(nbytes) or 1)
-        self._ledger.out[context.id, ptr] = None
+        self._live_blocks.out[context.id, ptr] = None
         return ptr
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
@@ -63,11 +63,11 @@ class DriverResource(OnBackend):
         """
         context = self._context()
         context.driver.synchronize_stream(stream)  # cuMemFree does not promise to wait.
-        self._ledger.take((context.id, ptr), ptr)
+        self._live_blocks.take((context.id, ptr), ptr)
         try:
             context.driver.free(ptr)
         except BaseException:
-            self._ledger.out[context.id, ptr] = None
+            self._live_blocks.out[context.id, ptr] = None
             raise
 
     def trim(self) -> int:
@@ -76,10 +76,10 @@ class DriverResource(OnBackend):
 
     def adopt(self, context: Context, ptr: int) -> None:
         """Take over a `cuMemAlloc` block of `context`."""
-        self._ledger.out[context.id, ptr] = None
+        self._live_blocks.out[context.id, ptr] = None
 
     def forget(self, context_id: int, ptr: int) -> None:
-        self._ledger.out.pop((context_id, ptr), None)
+        self._live_blocks.out.pop((context_id, ptr), None)
 
 
 class _Settling:
@@ -101,8 +101,8 @@ class _Settling:
             reaper.submit(self)
 
     def advance(self) -> bool:
-        if time.monotonic() < self._last_free + _QUIET:
-            reaper.postpone(self, self._last_free + _QUIET)
+        if time.monotonic() < self._last_free + _TRIM_AFTER_S:
+            reaper.postpone(self, self._last_free + _TRIM_AFTER_S)
             return True
         if self._trim is None:
             self.context.driver.synchronize_stream(self.context.stream.handle)
@@ -131,7 +131,7 @@ class PoolResource(OnBackend):
     def __init__(self, backend: Backend | str | None = None, *, keep: int | str = "10%") -> None:
         super().__init__(backend)
         self._keep = parse_size(keep, "keep")
-        self._ledger: Ledger[None] = Ledger(self)
+        self._live_blocks: LiveBlocks[None] = LiveBlocks(self)
         self._lock = short_lock()
         self._pools: dict[int, Pool] = {}  # by device
         self._settlings: dict[int, _Settling] = {}  # by device
@@ -149,7 +149,7 @@ class PoolResource(OnBackend):
         context = self._context()
         pool = self._pools.get(context.device.ordinal) or self._create_pool(context)
         ptr = context.driver.pool_malloc(pool, check_size(nbytes) or 1, stream)
-        self._ledger.out[ptr] = None
+        self._live_blocks.out[ptr] = None
         return ptr
 
     def _create_pool(self, context: Context) -> Pool:
@@ -181,11 +181,11 @@ class PoolResource(OnBackend):
         # The daemon must not touch any other context.
         if context.primary and (settling := self._settlings.get(context.device.ordinal)):
             settling.note_free(context)
-        self._ledger.take(ptr, ptr)
+        self._live_blocks.take(ptr, ptr)
         try:
             context.driver.pool_free(ptr, stream)
         except BaseException:
-            self._ledger.out[ptr] = None
+            self._live_blocks.out[ptr] = None
             raise
 
     def trim(self) -> int:
@@ -267,7 +267,7 @@ class CupyResource(OnBackend):
         self._allocator = allocator
         pool = getattr(allocator, "__self__", None)
         self._pool = pool if hasattr(pool, "free_all_blocks") else None
-        self._ledger: Ledger[tuple[Any, int]] = Ledger(self)
+        self._live_blocks: LiveBlocks[tuple[Any, int]] = LiveBlocks(self)
 
     @property
     def in_library_pool(self) -> bool:
@@ -293,9 +293,9 @@ class CupyResource(OnBackend):
         with context.framework.use_stream(Stream(stream)):
             memory = context.framework.call_allocator(self._allocator, check_size(nbytes) or 1)
         ptr = int(memory.ptr)
-        if dead := self._ledger.out.get(ptr):  # It went with a context that has died.
+        if dead := self._live_blocks.out.get(ptr):  # It went with a context that has died.
             leaked.append(dead)  # Never free it: the new allocation has the same address.
-        self._ledger.out[ptr] = memory, stream
+        self._live_blocks.out[ptr] = memory, stream
         return ptr
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
@@ -310,10 +310,10 @@ class CupyResource(OnBackend):
             ForeignPointerError: `ptr` is not this resource's, or has been freed already.
         """
         # CuPy will reuse the block on the stream that it was allocated on, whatever `stream` is.
-        if self._ledger.out.get(ptr, (None, stream))[1] != stream:
+        if self._live_blocks.out.get(ptr, (None, stream))[1] != stream:
             with self._context() as context:
                 context.driver.synchronize_stream(stream)
-        self._ledger.take(ptr, ptr)
+        self._live_blocks.take(ptr, ptr)
 
     def trim(self) -> int:
         """Free the idle blocks of the allocator's pool, if any, and return how many bytes."""

@@ -5,7 +5,7 @@ from memotable.cuda.device import ManagedResource, Resource
 from memotable.cuda.framework import Cap
 from memotable.errors import OutOfMemoryError
 from memotable.memory.resources.base import (
-    Ledger,
+    LiveBlocks,
     backend_under,
     check_resource,
     check_size,
@@ -30,7 +30,7 @@ class TrackingResource(ManagedResource):
     def __init__(self, upstream: Resource, limit: int | str | None = None) -> None:
         self.upstream = check_resource(upstream)
         self._limit = None if limit is None else parse_size(limit, "limit")
-        self._ledger: Ledger[int] = Ledger(self)
+        self._live_blocks: LiveBlocks[int] = LiveBlocks(self)
         # A dead context's block may lose its address to a new one before its death is noticed.
         self._displaced: list[int] = []
         self._requested = 0  # bytes that upstream is being asked for right now
@@ -61,7 +61,7 @@ class TrackingResource(ManagedResource):
             MemoryError: The block would pass the limit, or upstream has no room.
         """
         # No call comes between reading a counter and writing it, so no other thread can either.
-        nbytes, limit, out = check_size(nbytes), self.limit, self._ledger.out
+        nbytes, limit, out = check_size(nbytes), self.limit, self._live_blocks.out
         if limit is not None and self.current_bytes + self._requested + nbytes > limit:
             raise OutOfMemoryError(
                 f"{format_size(nbytes)} on top of {format_size(self.current_bytes)} would "
@@ -93,12 +93,12 @@ class TrackingResource(ManagedResource):
         Raises:
             ForeignPointerError: `ptr` is not this resource's, or has been freed already.
         """
-        size = self._ledger.take(ptr, ptr)
+        size = self._live_blocks.take(ptr, ptr)
         try:
             self.upstream.deallocate(ptr, size, stream)
         except BaseException as error:
             if was_not_freed(self.upstream, error):
-                self._ledger.out[ptr], size = size, 0
+                self._live_blocks.out[ptr], size = size, 0
             raise
         finally:
             self.current_bytes -= size
@@ -115,6 +115,6 @@ class TrackingResource(ManagedResource):
     def forget(self, context_id: int, ptr: int) -> None:
         if ptr in self._displaced:
             self._displaced.remove(ptr)
-        elif ptr in self._ledger.out:
-            self.current_bytes -= self._ledger.out[ptr]
-            del self._ledger.out[ptr]
+        elif ptr in self._live_blocks.out:
+            self.current_bytes -= self._live_blocks.out[ptr]
+            del self._live_blocks.out[ptr]

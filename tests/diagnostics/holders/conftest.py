@@ -42,5 +42,5 @@ def report(emulator):
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     """A busy machine must not cut a search short."""
-    monkeypatch.setattr("memotable.diagnostics.report._SEARCH_SECONDS", 60)
-    monkeypatch.setattr("memotable.diagnostics.leftovers._SECONDS", 60)
+    monkeypatch.setattr("memotable.diagnostics.report._SEARCH_TIMEOUT_S", 60)
+    monkeypatch.setattr("memotable.diagnostics.leftovers._SEARCH_TIMEOUT_S", 60)

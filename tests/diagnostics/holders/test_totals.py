@@ -141,7 +141,7 @@ def test_a_notebooks_outputs_are_one_row(tmp_path, monkeypatch):
 
 
 def test_the_last_line_accounts_for_the_rest(app, new, emulator, report, monkeypatch):
-    monkeypatch.setattr(holders, "_MOST_NAMED", 22)
+    monkeypatch.setattr(holders, "_MAX_NAMED", 22)
     vars(app).update({f"x{n}": new(2048 + n) for n in range(25)})
     hidden = [new(3072)]
     app.table = memotable.MemoTable(backend=emulator)

@@ -18,7 +18,7 @@ class HookedLibrary(Protocol):
     def cap(self, context: Context) -> int | None: ...
 
 
-class Copier:
+class HookState:
     """It makes its table at the first large upload, so that other programs never start CUDA."""
 
     rules: Rules  # It is made with `store`.
