@@ -7,7 +7,7 @@ from memotable import tracing
 from memotable.cache.buffers import DeviceBuffer
 from memotable.cache.calls import Answer, ask
 from memotable.cache.inserts import insert
-from memotable.cache.requests import CallKind
+from memotable.cache.requests import COPY, LOOKUP, PRESENCE, SHARED, CallKind
 from memotable.cache.stats import Stats
 from memotable.cache.store import Store, open_stores
 from memotable.concurrency.interrupts import ignoring
@@ -26,8 +26,6 @@ from memotable.memory.reclaim import Reclaimed
 from memotable.memory.resources.base import attach, backend_under
 from memotable.settings import check_mode, default_limit, default_mode
 from memotable.sizes import parse_size
-
-_COPY, _SHARED = CallKind.COPY, CallKind.SHARED  # A global is quicker to reach than a member.
 
 
 class MemoTable:
@@ -160,7 +158,7 @@ class MemoTable:
             OutOfMemoryError: There is no room for the copy.
             UnsupportedArrayError: `a` cannot go to a device, as with an object dtype.
         """
-        return self._ask(_COPY, a, dtype, order, stream, validate)[0]
+        return self._ask(COPY, a, dtype, order, stream, validate)[0]
 
     def shared(
         self,
@@ -192,7 +190,7 @@ class MemoTable:
             OutOfMemoryError: The entry does not fit on the device, or within the limit.
             UnsupportedArrayError: `a` cannot go to a device, as with an object dtype.
         """
-        return self._ask(_SHARED, a, dtype, order, stream, validate)[0]
+        return self._ask(SHARED, a, dtype, order, stream, validate)[0]
 
     def lookup(
         self, a: Any, *, dtype: Any = None, order: str | None = None, stream: Any = None
@@ -209,11 +207,11 @@ class MemoTable:
             A device array for reading, or None if `a` is absent, has changed, or was written on the
             device.
         """
-        return self._ask(CallKind.LOOKUP, a, dtype, order, stream, None)[0]
+        return self._ask(LOOKUP, a, dtype, order, stream, None)[0]
 
     def __contains__(self, a: Any) -> bool:
         """Whether `lookup` would find the host array `a`."""
-        return self._ask(CallKind.PRESENCE, a, None, None, None, None)[0] is not None
+        return self._ask(PRESENCE, a, None, None, None, None)[0] is not None
 
     def buffer(
         self,
@@ -237,7 +235,7 @@ class MemoTable:
             OutOfMemoryError: The entry does not fit on the device, or within the limit.
         """
         store = self._store
-        array, entry, span = self._ask(_SHARED, a, dtype, order, stream, validate)
+        array, entry, span = self._ask(SHARED, a, dtype, order, stream, validate)
 
         def drop() -> None:
             if entry is not None:

@@ -1,8 +1,4 @@
-"""The errors that memotable raises, and what clean-up does in place of raising."""
-
-import warnings
-
-from memotable.concurrency.interrupts import reraise_interrupt
+"""The errors that memotable raises."""
 
 
 class MemoTableError(Exception):
@@ -31,22 +27,3 @@ class ForeignPointerError(MemoTableError):
 
 class BackendError(MemoTableError):
     """The driver cannot start or has refused a call, or this process is a forked child."""
-
-
-leaked: list[object] = []
-"""Owners of memory that the device may still use after a failure. They are never freed."""
-
-
-def warn_from_cleanup(message: str) -> None:
-    """Warn, or log where warnings are errors, since clean-up must go on."""
-    try:
-        warnings.warn(f"memotable: {message}", RuntimeWarning, stacklevel=2)
-    except Exception as error:
-        reraise_interrupt(error)
-        import logging  # The package has loaded it, but the start of a run need not.
-
-        logging.getLogger("memotable").warning("%s", message)
-
-
-def warn_of_leak(nbytes: int, error: BaseException) -> None:
-    warn_from_cleanup(f"leaked {nbytes} device bytes, whose free failed: {error!r}")

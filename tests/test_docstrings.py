@@ -14,6 +14,7 @@ MODULES = ["", ".resources", ".testing", ".torch", ".jax", ".dask"]
 RESULTS = {"DeviceBuffer", "Reclaimed", "Report", "Stats", "Transfer"}
 # These have no underscore, but only memotable or Dask calls them.
 INTERNAL = {"adopt", "cap", "forget", "in_library_pool", "setup", "teardown"}
+INTERNAL |= {"check_device", "current", "forget_context", "on_device", "primary", "sweep"}
 
 
 def public_objects(module):

@@ -1,6 +1,7 @@
 """The package as a whole: its exports, its import, its layers and its variables."""
 
 import ast
+import graphlib
 import importlib.resources
 import tomllib
 
@@ -13,34 +14,31 @@ from memotable.libraries.catalog import LIBRARIES
 
 TESTED_VERSIONS = {each.distribution: each.tested for each in LIBRARIES.values()}
 
-# Lowest first. A module may import from its own package, and from any row before its own.
+# Lowest first. A module may import from its own folder, and from any row before its own.
 LAYERS = [
-    {"interrupts"},
-    {"errors", "sizes", "events", "fork", "weak", "_native"},
-    {"locks", "traffic"},
+    {"errors", "sizes", "tracing"},
+    {"concurrency"},
+    {"_native"},
     {"host"},
-    {"driver"},
-    {"frameworks"},
-    {"device", "settings"},
-    {"detect"},
-    {"staging"},
-    {"backends"},
-    {"resources"},
-    {"transfer"},
-    {"pipeline", "cache"},
+    {"libraries"},
+    {"settings"},
+    {"cuda"},
+    {"memory", "detect"},
+    {"copy"},
+    {"cache"},
     {"diagnostics"},
     {"api"},
-    {"hook", "testing"},
-    {"torch", "jax", "notebook"},
+    {"hook"},
+    {"plugins"},
+    {"torch", "jax", "notebook", "resources", "testing"},
     {"exports"},
     {"__init__"},
-    {"workers"},
-    {"cli", "dask"},
+    {"run", "dask"},
     {"__main__"},
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
-# These patch other libraries' internals, and check at run time that the names are there.
-PATCHERS = {"cupy.py", "jax.py", "numba.py", "torch.py", "torch_functions.py"}
+# These files of a library's folder build on the rest of the package, which loads them by name.
+PLUGINS = {"allocators", "arrays", "explicit", "framework", "hook", "stand_ins"}
 EXPORTS = """
     MemoTable Stats Reclaimed Report DeviceBuffer Transfer
     MemoTableError OutOfMemoryError UnsupportedArrayError FreedError ForeignPointerError
@@ -89,16 +87,38 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def module_imports():
+    """For each of the package's modules, those of the others that it imports."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "memotable").rglob("*.py")
+    }
+    return {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)}
+        & paths.keys() - {module}
+        for module, path in paths.items()
+    }
+
+
+def layer_of(module):
+    _, folder, *rest = f"{module}.__init__".split(".")
+    return "plugins" if folder == "libraries" and PLUGINS & {*rest} else folder
+
+
 def test_imports_point_only_down_the_layers():
-    upward, package = [], ROOT / "memotable"
-    for path in package.rglob("*.py"):
-        own = path.relative_to(package).parts[0].removesuffix(".py")
-        for name in imports_of(path):
-            top, part, *_ = f"{name}.".split(".")
-            part = part if part in RANKS else "__init__"
-            if top == "memotable" and part != own and RANKS[part] >= RANKS[own]:
-                upward.append(f"{path.relative_to(ROOT)} imports {name}")
+    upward = [
+        f"{module} imports {other}"
+        for module, others in module_imports().items()
+        for other in others
+        if layer_of(other) != layer_of(module) and RANKS[layer_of(other)] >= RANKS[layer_of(module)]
+    ]
     assert upward == []
+
+
+def test_no_imports_form_a_circle():
+    imports = module_imports()
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert sorted(order) == sorted(imports)
 
 
 def private_accesses(source):
@@ -119,12 +139,11 @@ def test_private_accesses_are_found():
 
 def test_no_module_reaches_into_another():
     others = {"_asdict", "_at_fork_reinit", "_getframe", "_is_owned", "_make", "_replace"}
-    others |= {"_core", "_get_thread_local_allocator", "_set_thread_local_allocator"}  # CuPy's
     others |= {"_current_exceptions", "_current_frames", "_exit", "_lru_cache_wrapper"}
     found = {
         str(path.relative_to(ROOT)): names
         for path in (ROOT / "memotable").rglob("*.py")
-        if path.parent.name != "hook" or path.name not in PATCHERS
+        if path.parents[1].name != "libraries"  # Those rely on their library's private names.
         if (names := private_accesses(path.read_text(encoding="utf-8")) - others)
     }
     assert found == {}
@@ -136,7 +155,7 @@ def test_only_the_adapters_import_an_array_library():
         for path in (ROOT / "memotable").rglob("*.py")
         if {name.partition(".")[0] for name in imports_of(path)} & {"cupy", "torch", "jax", "numba"}
     }
-    assert users == {"frameworks", "hook", "torch.py", "jax.py"}
+    assert users == {"libraries"}
 
 
 def test_importing_has_no_side_effect():

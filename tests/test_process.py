@@ -10,7 +10,7 @@ def test_importing_starts_nothing():
     done = run_python("""
         import sys, threading
         import memotable
-        from memotable.cuda.backend import all_backends
+        from memotable.cuda.context import all_backends
         print(threading.active_count(), "cupy" in sys.modules, all_backends())
     """)
     assert (done.stdout, done.stderr) == ("1 False []\n", "")

@@ -45,12 +45,11 @@ bool copy_begin(Copy *copy) {
     return true;
 }
 
-/* Whether this thread has lately uploaded other values from the same buffer. Such a buffer is in
-   this core's cache, and other cores' reads would slow the program's next write to it by more than
-   they save. A few words are enough to tell, since a wrong guess costs only time. */
-static bool is_refilled(const Copy *copy) {
+/* A few words are enough to tell, since a wrong guess costs only time. */
+bool is_refilled(uint64_t from, size_t nbytes) {
+    if (nbytes < copy_settings.smallest || nbytes >= LARGEST_REFILL) return false;
     static _Thread_local struct {
-        uint64_t address, start, sample;
+        uint64_t address, stops, sample;
     } recent[RECENT_SOURCES];
     static _Thread_local size_t oldest;
     /* All the copies from one address share these words, whatever their sizes. */
@@ -58,16 +57,16 @@ static bool is_refilled(const Copy *copy) {
     uint64_t sample = 0;
     for (size_t i = 0; i < SAMPLES; i++) {
         uint64_t word;
-        __builtin_memcpy(&word, (char *)(uintptr_t)copy->from + step * i, 8);
+        __builtin_memcpy(&word, (char *)(uintptr_t)from + step * i, 8);
         sample = sample * 31 + word;
     }
     size_t i = 0;
-    while (i < RECENT_SOURCES && recent[i].address != copy->from) i++;
-    size_t start = copy_settings.starts;
-    bool differs = i < RECENT_SOURCES && recent[i].start == start && recent[i].sample != sample;
+    while (i < RECENT_SOURCES && recent[i].address != from) i++;
+    size_t stops = copy_settings.stops;
+    bool differs = i < RECENT_SOURCES && recent[i].stops == stops && recent[i].sample != sample;
     if (i == RECENT_SOURCES) i = oldest++ % RECENT_SOURCES;
-    recent[i].address = copy->from;
-    recent[i].start = start;
+    recent[i].address = from;
+    recent[i].stops = stops;
     recent[i].sample = sample;
     return differs;
 }
@@ -100,8 +99,8 @@ static Outcome examine(Copy *copy) {
     if (cuda.cuStreamGetCtx(copy->stream, &streams) || streams != current ||
         cuda.cuStreamGetId(copy->stream, &copy->stream_id) || reads_host_memory())
         return UNAVAILABLE_NOW;
-    bool is_small_upload = copy->direction == TO_DEVICE && copy->nbytes < LARGEST_REFILL;
-    return is_small_upload && is_refilled(copy) ? REFILLED : STAGED;
+    return copy->direction == TO_DEVICE && is_refilled(copy->from, copy->nbytes) ? REFILLED
+                                                                                 : STAGED;
 }
 
 static size_t usable_cores(void) {

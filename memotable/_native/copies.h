@@ -9,7 +9,7 @@
 
 typedef enum { TO_DEVICE, TO_HOST, EITHER_WAY } Direction;
 
-/* These are in the order of OUTCOMES in memotable/traffic.py. */
+/* These are in the order of OUTCOMES in memotable/diagnostics/traffic.py. */
 typedef enum {
     STAGED, /* The engine made it. */
     SERVED, /* The table did. The driver made the rest. */
@@ -57,7 +57,7 @@ typedef struct {
 typedef struct {
     atomic_size_t smallest; /* A smaller copy is over before a worker could wake. */
     atomic_size_t core_limit;
-    atomic_size_t starts; /* Each start of the interposer forgets the buffers that it has seen. */
+    atomic_size_t stops; /* Each stop of the interposer forgets the buffers that it has seen. */
     atomic_bool counts_small_copies;
     Counts *_Atomic counts; /* These are of the copies that have no caller. */
 } CopySettings;
@@ -67,6 +67,11 @@ extern CopySettings copy_settings;
 static inline bool is_noticed(size_t nbytes) {
     return nbytes >= copy_settings.smallest || copy_settings.counts_small_copies;
 }
+
+/* Note an upload, and return whether this thread has lately uploaded other values from the same
+   small buffer. Such a buffer is in this core's cache, and other cores' reads would slow the
+   program's next write to it by more than they save. */
+bool is_refilled(uint64_t from, size_t nbytes);
 
 /* Return whether the copy is between the host and a device. Only then may the next two follow. */
 bool copy_begin(Copy *copy);

@@ -96,6 +96,16 @@ def pooled_ring(index: int, /) -> Ring | None:
     """One of the current CUDA context's rings, which the interposer uses too: see ring_pool.h."""
 
 def pooled_ring_bytes() -> int: ...
+
+RING_COUNT: int
+
+def ring_size(index: int, /) -> int: ...
+def ring_index(is_download: bool, nbytes: int, attempt: int, /) -> int:
+    """The ring that a copy should try at that attempt."""
+
+def is_refilled(start: int, nbytes: int, /) -> bool:
+    """Note an upload, and say if it is of a small buffer that has been refilled: see copies.h."""
+
 def tune(kind: int, nbytes: int, dense: bool, hashed: bool, cores: int, /) -> tuple[int, ...]:
     """The fields of a `Tuning`."""
 

@@ -259,7 +259,6 @@ const char *interposer_start(size_t core_limit) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, bind_wrappers);
     copy_settings.core_limit = core_limit;
-    copy_settings.starts++;
     is_on = !failure;
     return failure;
 }
@@ -268,7 +267,10 @@ void interposer_is_first(void) {
     if (is_on && sees_every_registration()) registrations_are_all_seen();
 }
 
-void interposer_stop(void) { is_on = false; }
+void interposer_stop(void) {
+    copy_settings.stops++;
+    is_on = false;
+}
 
 void *interposer_original(const char *name) {
     for (size_t i = 0; i < ENTRY_POINT_COUNT; i++)

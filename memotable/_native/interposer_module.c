@@ -40,6 +40,12 @@ static PyObject *set_smallest_copy(PyObject *Py_UNUSED(module), PyObject *argume
     return Py_NewRef(Py_None);
 }
 
+static PyObject *check_refill(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long long start, nbytes;
+    if (!PyArg_ParseTuple(arguments, "KK", &start, &nbytes)) return NULL;
+    return PyBool_FromLong(is_refilled(start, nbytes));
+}
+
 static PyObject *counts_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     return PyLong_FromVoidPtr(copy_settings.counts);
 }
@@ -119,6 +125,7 @@ static PyMethodDef methods[] = {
     {"original", original, METH_VARARGS, NULL},
     {"count_small_copies", count_small_copies, METH_O, NULL},
     {"set_smallest_copy", set_smallest_copy, METH_O, NULL},
+    {"is_refilled", check_refill, METH_VARARGS, NULL},
     {"counts_address", counts_address, METH_NOARGS, NULL},
     {"count_at", count_at, METH_O, NULL},
     {"start_pin_search", start_pin_search, METH_VARARGS, NULL},

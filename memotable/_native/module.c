@@ -306,6 +306,18 @@ static PyObject *get_pooled_ring_bytes(PyObject *Py_UNUSED(module), PyObject *Py
     return PyLong_FromSize_t(pooled_ring_bytes());
 }
 
+static PyObject *get_ring_size(PyObject *Py_UNUSED(module), PyObject *argument) {
+    size_t index = PyLong_AsSize_t(argument);
+    return PyErr_Occurred() ? NULL : PyLong_FromSize_t(ring_size(index));
+}
+
+static PyObject *get_ring_index(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int is_download;
+    size_t nbytes, attempt;
+    if (!PyArg_ParseTuple(arguments, "pkk", &is_download, &nbytes, &attempt)) return NULL;
+    return PyLong_FromSize_t(ring_index(is_download ? DOWNLOAD : UPLOAD, nbytes, attempt));
+}
+
 static PyObject *get_tuning(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int kind, dense, hashed;
     size_t nbytes, cores;
@@ -383,6 +395,8 @@ static PyType_Spec task_spec = {
 static PyMethodDef module_methods[] = {
     {"pooled_ring", get_pooled_ring, METH_O, NULL},
     {"pooled_ring_bytes", get_pooled_ring_bytes, METH_NOARGS, NULL},
+    {"ring_size", get_ring_size, METH_O, NULL},
+    {"ring_index", get_ring_index, METH_VARARGS, NULL},
     {"tune", get_tuning, METH_VARARGS, NULL},
     {"digest", digest, METH_VARARGS, NULL},
     {"converts", converts, METH_VARARGS, NULL},
@@ -408,6 +422,7 @@ PyMODINIT_FUNC PyInit_engine(void) {
         PyModule_AddObjectRef(module, "Ring", RingType) ||
         PyModule_AddObjectRef(module, "Task", TaskType) ||
         PyModule_AddObjectRef(module, "DriverError", DriverError) ||
+        PyModule_AddIntConstant(module, "RING_COUNT", RING_COUNT) ||
         PyModule_AddIntConstant(module, "OVERFLOW", FE_OVERFLOW) ||
         PyModule_AddIntConstant(module, "UNDERFLOW", FE_UNDERFLOW) ||
         PyModule_AddIntConstant(module, "INVALID", FE_INVALID) || add_idle_blocks(module) ||

@@ -92,10 +92,8 @@ Ring *pooled_ring(size_t index) {
     Pool *pool = cuda.cuCtxGetId(NULL, &context_id) ? NULL : pool_of(context_id);
     if (!pool) return NULL;
     Slot *slot = &pool->slots[index];
-    if (slot->state == EMPTY && change_state(slot, EMPTY, BUSY)) {
-        size_t size = index < SMALL_RINGS ? SMALL_RING_SIZE : LARGE_RING_SIZE;
-        slot->state = make_ring(slot, size) ? READY : CLOSED; /* A refusal is remembered. */
-    }
+    if (slot->state == EMPTY && change_state(slot, EMPTY, BUSY)) /* A refusal is remembered. */
+        slot->state = make_ring(slot, ring_size(index)) ? READY : CLOSED;
     return slot->state == READY ? &slot->ring : NULL;
 }
 

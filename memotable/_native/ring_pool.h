@@ -8,6 +8,10 @@
 /* Pinning takes time, so a program that makes only small uploads gets only small rings. */
 enum { SMALL_RINGS = 4, RING_COUNT = 7, SMALL_RING_SIZE = 8 * MiB, LARGE_RING_SIZE = 32 * MiB };
 
+static inline size_t ring_size(size_t index) {
+    return index < SMALL_RINGS ? SMALL_RING_SIZE : LARGE_RING_SIZE;
+}
+
 /* The ring that a copy should try at its nth attempt. A small one stays in the workers' caches,
    which slows the device's writes to it, so a download of any size begins with the large ones. */
 static inline size_t ring_index(JobKind kind, size_t nbytes, size_t attempt) {

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memotable.cache.entry import Entry
+from memotable.cache.entry import DROPPED, Entry
 from memotable.cache.first_upload import first_upload
 from memotable.cache.hits import hit, new_plan, plan_for_bytes
 from memotable.cache.owners import HitPlan, Owner
-from memotable.cache.requests import CallKind, Request
+from memotable.cache.requests import COPY, FILL, HOOKED, LOOKUP, PRESENCE, SHARED, CallKind, Request
 from memotable.cache.store import Store
 from memotable.copy.arguments import assign
 from memotable.copy.synchronous import new_like
@@ -22,8 +22,6 @@ from memotable.host.layout import Layout, frozen, order_for, target_dtype, targe
 from memotable.host.memory import address, array_at
 from memotable.host.tokens import token_of
 from memotable.libraries.inputs import as_host_array, find_owner, owner_of
-
-_COPY, _FILL, _HOOKED, _SHARED, _LOOKUP, _PRESENCE = CallKind  # Globals are quicker to reach.
 
 Answer = tuple[DeviceArray | None, Entry | None, Span]  # The result, and where it came from.
 _NOWHERE = None, (0, 0)
@@ -39,7 +37,7 @@ def ask(
     stream: Stream,
     mode: str,
 ) -> Answer:
-    """For `CallKind.PRESENCE` the result is True or None."""
+    """For `PRESENCE` the result is True or None."""
     owner: object
     bounds: Span | None
     if type(a) is np.ndarray and (dtype is None or not a.dtype.hasobject):
@@ -69,12 +67,12 @@ def ask(
             _remember(record, key, plan, layout, host.dtype, dtype, order)
     result, ptr = None, 0
     try:
-        if kind is _COPY:
+        if kind is COPY:
             # The copy is what the caller needs, so it gets its room before the entry does.
             result, ptr = new_like(context, layout, stream, store.resource)
         if plan is not None and (array := hit(store, plan, kind, ptr, stream, mode)) is not None:
             return result if ptr else array, plan.entry, plan.route.span
-        if record is None and (ptr or kind is _SHARED) and _is_whole(start, layout, bounds):
+        if record is None and (ptr or kind is SHARED) and _is_whole(start, layout, bounds):
             entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
             if (array := first_upload(store, entry, kind, layout, ptr, stream, mode)) is not None:
                 return result if ptr else array, entry, (0, layout.nbytes)
@@ -88,7 +86,7 @@ def ask(
     if record is not None and (plan is None or plan.entry is not request.entry):
         plan = HitPlan(request.entry, request.route, layout.nbytes)
         _remember(record, key, plan, layout, host.dtype, dtype, order)
-    answer = request.found if kind is _PRESENCE else request.result
+    answer = request.found if kind is PRESENCE else request.result
     return answer, request.entry, request.route.span
 
 
@@ -127,7 +125,7 @@ def fill(
     by_hook: bool = False,
 ) -> Filled:
     """Queue a copy of `host` to the dense array at `ptr`, which any library may have allocated."""
-    kind, record, plan = _HOOKED if by_hook else _FILL, store.find(owner, bounds), None
+    kind, record, plan = HOOKED if by_hook else FILL, store.find(owner, bounds), None
     if record is not None and layout.plain:
         plan = plan_for_bytes(record, context, address(host), layout.nbytes)
     if plan is not None and hit(store, plan, kind, ptr, stream, store.validate):
@@ -148,10 +146,10 @@ def fill_bytes(
     """As `fill` by the hook, for the bytes at an address within `bounds`."""
     record = store.find(owner, bounds)
     plan = None if record is None else plan_for_bytes(record, context, start, nbytes)
-    if plan is not None and hit(store, plan, _HOOKED, ptr, stream, store.validate):
+    if plan is not None and hit(store, plan, HOOKED, ptr, stream, store.validate):
         return HIT
     layout = Layout(host := array_at(start, (nbytes,), (1,), BYTE), BYTE, "C")
-    return _send(store, context, _HOOKED, host, owner, bounds, layout, plan, ptr, stream)
+    return _send(store, context, HOOKED, host, owner, bounds, layout, plan, ptr, stream)
 
 
 def _send(
@@ -171,11 +169,11 @@ def _send(
     if store.find(owner, bounds) is None and _is_whole(address(host), layout, bounds):
         entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
         if first_upload(store, entry, kind, layout, ptr, stream, mode):
-            return Filled(layout.nbytes, 0, not entry.dropped)
+            return Filled(layout.nbytes, 0, entry.state is not DROPPED)
     request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
     request.fill_in(None, ptr)
     request.run(plan)
-    cached = request.entry is not None and not request.entry.dropped
+    cached = request.entry is not None and request.entry.state is not DROPPED
     return Filled(request.sent, request.changed, cached)
 
 
@@ -196,7 +194,7 @@ def _already_there(
     keeps_dtype = dtype is None or not layout.cast  # A view can be in the other byte order.
     if keeps_dtype and keeps_order and view.device == context.device.ordinal:
         return array
-    if kind is _LOOKUP or kind is _PRESENCE:
+    if kind is LOOKUP or kind is PRESENCE:
         return None
     result, _ = new_like(context, layout, stream, store.resource)
     try:

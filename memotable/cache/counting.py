@@ -1,8 +1,7 @@
 """Counting a call that has been served. The caller holds the entry's lock, if there is one."""
 
 from memotable import tracing
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
+from memotable.cache.entry import Entry, Extent
 from memotable.cache.stats import REWRITTEN, Site
 from memotable.cache.store import Store
 from memotable.cuda.context import Context
@@ -10,7 +9,7 @@ from memotable.host.layout import Layout
 
 
 def count_hit(store: Store, entry: Entry, nbytes: int, used: Extent | None) -> None:
-    lru, monitor = entry.lru, entry.monitor
+    lru, monitor = store.lrus[entry.context.device.ordinal], entry.monitor
     counters = lru.counters
     with store.lock:
         counters.hits += 1
@@ -28,7 +27,8 @@ def count_hit(store: Store, entry: Entry, nbytes: int, used: Extent | None) -> N
 def count_upload(
     store: Store, entry: Entry, layout: Layout, sent: int, refreshed: bool, site: Site
 ) -> None:
-    counters, monitor, wasted = entry.lru.counters, entry.monitor, 2 * sent > layout.nbytes
+    counters, monitor = store.lrus[entry.context.device.ordinal].counters, entry.monitor
+    wasted = 2 * sent > layout.nbytes
     with store.lock:
         counters.uploaded += sent
         counters.saved += layout.nbytes - sent
@@ -43,7 +43,7 @@ def count_upload(
             entry.useful = not wasted
         else:
             counters.misses += 1
-            entry.lru.device.note("insert")
+            entry.context.device.note("insert")
     entry.site, entry.layout = site, layout
     if tracing.enabled():
         how = f", {sent} sent, checked by {monitor.method} ({monitor.reason})"

@@ -6,8 +6,8 @@ again takes only a copy on the device, so idle ones are let go as new ones come.
 
 from collections.abc import Hashable
 
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
+from memotable.cache.entry import Entry, Extent
+from memotable.cache.lru import DeviceLRU
 from memotable.cache.routes import Route
 
 _SWEPT = 3  # Each new result has this many older ones looked at, so that the cost is constant.
@@ -23,7 +23,7 @@ def find(entry: Entry, route: Route) -> Extent | None:
     return extent if extent and extent.generation == entry.monitor.generation else None
 
 
-def keep(entry: Entry, route: Route, extent: Extent) -> None:
+def keep(lru: DeviceLRU, entry: Entry, route: Route, extent: Extent) -> None:
     """Remember a new result, which has an array over it."""
     known = entry.derived = entry.derived or {}
     if (stale := known.pop(_key(route), None)) is not None:
@@ -38,7 +38,7 @@ def keep(entry: Entry, route: Route, extent: Extent) -> None:
     is_traceable = not extent.nbytes or entry.monitor.valid.covers(route.span)
     extent.generation = entry.monitor.generation if is_traceable else -1
     known[_key(route)] = extent
-    if extent.charged is None and not entry.lru.claim_spare(extent):
+    if extent.charged is None and not lru.claim_spare(extent):
         entry.release(extent)
 
 

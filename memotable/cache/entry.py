@@ -1,11 +1,38 @@
-"""An entry: the parts of one image of a host buffer that are on the device."""
+"""An entry: the parts of one image of a host buffer that are on the device, in one context.
 
+Its life
+
+    NEW ---(the first upload or insert ends)---> LIVE
+     |                                            |
+     +-----------------> DROPPED <----------------+
+
+`Store.add` makes it NEW. Calls can find it from then on, but users' counts and reports leave it
+out. `Store.drop` makes it DROPPED, for good: its owner has died, it was evicted or discarded, or a
+call failed half way. A call that finds it DROPPED starts over with a new entry.
+
+Its locks
+
+- `Entry.lock` guards the extents and the monitor, and is held across a check or an upload.
+- The table's lock guards `state`, `written` and the byte counts. It is never held for long.
+
+Dropping never waits for `Entry.lock`, since it can happen in a finalizer on any thread. So whoever
+releases that lock looks at `state` next, and calls `dispose` on a DROPPED entry.
+
+Who may touch it
+
+Only `hits.hit`, `Store.work_on` and the methods here take the lock. It is reentrant, so it does not
+keep out a finalizer or a signal handler on the holder's own thread. `busy_range` does: while it is
+set, no other call may use the entry, and no extent over that range may be evicted.
+"""
+
+import enum
 import time
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Protocol, TypeVar
 
-from memotable.cache.extents import Extent
 from memotable.cache.stats import Site
+from memotable.concurrency.interrupts import atomic
 from memotable.concurrency.locks import is_held_here, new_lock, take
 from memotable.cuda.context import Context
 from memotable.detect.monitor import Monitor
@@ -13,32 +40,115 @@ from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.layout import Layout
 from memotable.host.memory import overlap
-from memotable.host.ranges import RangeMap
+from memotable.host.ranges import RangeMap, RangeSet
+from memotable.memory.allocation import Allocation
+from memotable.memory.block import Block, nobody
 
-if TYPE_CHECKING:
-    from memotable.cache.lru import DeviceLRU
+T = TypeVar("T")
 
 EVERYTHING: Span = (0, 1 << 64)
-_MAX_WRITES = 32
+_MAX_WRITES = 32  # More ranges than this in `Entry.written` are merged into one.
 
 
-def _nobody() -> None:
-    return None
+class State(enum.Enum):
+    NEW = enum.auto()
+    LIVE = enum.auto()
+    DROPPED = enum.auto()
 
 
-class Entry:
-    """What users know as an entry.
+NEW, LIVE, DROPPED = State  # A global is quicker to reach than a member.
 
-    `lock` is held across a check or an upload, and guards the extents and the monitor. Removal
-    never waits for it: whoever holds it last disposes of an entry that has been dropped.
+
+class Loan:
+    """The cells of an extent that others may have written to: see loans.py."""
+
+    __slots__ = ("cells", "for_good", "now", "then")
+
+    def __init__(self, for_good: bool) -> None:
+        self.cells = RangeSet()  # These are their numbers.
+        self.for_good = for_good  # The memory was inserted, so its first owner can still reach it.
+        # These are the addresses of the cells' fingerprints when they were lent, and at the last
+        # check. They are 0 if the driver can take none.
+        self.then = self.now = 0
+
+
+class Extent:
+    """One allocation of an entry, and the unit of eviction.
+
+    The entry's lock guards it, but the table's guards `charged` and `last_use`.
     """
 
     __slots__ = (
+        "allocation",
+        "charged",
+        "entry",
+        "generation",
+        "last_use",
+        "loan",
+        "start",
+        "stop",
+        "windows",
+    )
+
+    allocation: Allocation
+
+    def __init__(self, entry: "Entry", span: Span) -> None:
+        self.entry = entry
+        self.start, self.stop = span  # The allocation holds this range of the image.
+        self.charged: int | None = None  # The bytes that the budget counts for it, while it does.
+        # Only a derived result has this: the monitor's generation that it was made from.
+        self.generation: int | None = None
+        self.last_use = time.monotonic()
+        self.loan: Loan | None = None
+        # The leases by the range that they cover. None while only the whole has been lent.
+        self.windows: dict[Span, weakref.ref[Any]] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def base(self) -> int:
+        """Adding an offset in the image to this gives its device address."""
+        return self.allocation.ptr - self.start
+
+    @property
+    def block(self) -> Block | None:
+        """None while it waits for its memory."""
+        return self.allocation.block if hasattr(self, "allocation") else None
+
+    @property
+    def in_use(self) -> bool:
+        return self.lease() is not None or self.entry.is_busy_with(self)
+
+    @property
+    def lost(self) -> bool:
+        return hasattr(self, "allocation") and self.allocation.lost
+
+    def lease(self) -> object:
+        """What the arrays over it keep alive, or None if there are none."""
+        return self.allocation.lease() if hasattr(self, "allocation") else None
+
+    def retire(self) -> None:
+        if hasattr(self, "allocation"):
+            self.allocation.retire()
+
+
+class Budget(Protocol):
+    """Whoever counts an entry's extents against a limit: see lru.py."""
+
+    def unclaim(self, extent: Extent) -> None: ...
+
+    def exchange(self, old: Iterable[Extent], new: Extent) -> None: ...
+
+
+class Entry:
+    __slots__ = (
         "born",
+        "budget",
         "busy_range",
         "context",
         "derived",
-        "dropped",
         "extents",
         "float_errors",
         "hits",
@@ -46,26 +156,26 @@ class Entry:
         "is_explicit",
         "layout",
         "lock",
-        "lru",
         "monitor",
         "owned",
         "owner",
         "site",
+        "state",
         "unchecked",
         "useful",
         "written",
     )
 
     def __init__(
-        self, context: Context, image: Image, monitor: Monitor, lru: "DeviceLRU", layout: Layout
+        self, context: Context, image: Image, monitor: Monitor, budget: Budget, layout: Layout
     ) -> None:
         self.context = context
         self.image = image
-        self.lru = lru
-        self.owner: Callable[[], object] = _nobody
+        self.budget = budget
+        self.owner: Callable[[], object] = nobody
         self.monitor = monitor
         self.lock = new_lock()
-        self.dropped = False  # It has left the table.
+        self.state = NEW
         # None while nobody is at work. Otherwise the extents over this range must not be evicted,
         # not even by a finalizer on the thread that holds the lock.
         self.busy_range: Span | None = None
@@ -89,7 +199,7 @@ class Entry:
         return sum([extent.charged or 0 for extent in list(self.owned)])
 
     def forget_owner(self) -> None:
-        self.owner = _nobody
+        self.owner = nobody
 
     def set_busy(self, span: Span = EVERYTHING) -> None:
         """With the lock: say that work is going on, and which range it must be able to rely on."""
@@ -134,15 +244,34 @@ class Entry:
         """With the lock: have a new extent serve its range, in place of those that it replaces."""
         self.extents.put((extent.start, extent.stop), extent)
         if replaced:
-            self.lru.exchange(replaced, extent)
+            self.budget.exchange(replaced, extent)
             for old in replaced:
                 self.release(old)
 
     def release(self, extent: Extent) -> None:
         """With the lock: give up an extent that serves no range."""
-        self.lru.unclaim(extent)
+        self.budget.unclaim(extent)
         extent.retire()
         self.owned.pop(extent, None)
+
+    def if_unlocked(self, job: Callable[[], T]) -> T | None:
+        """Run `job` with the lock, or return None at once if another thread has that."""
+        if not take(self.lock):
+            return None
+        try:
+            return job()
+        finally:
+            self.lock.release()
+            if self.state is DROPPED:
+                self.dispose()
+
+    def wait_until_unlocked(self, seconds: float) -> bool:
+        if not atomic(self.lock.acquire, True, seconds):
+            return False
+        self.lock.release()
+        if self.state is DROPPED:
+            self.dispose()
+        return True
 
     def dispose(self) -> bool:
         """Let the memory and the watch go. False if someone is at work, who calls this again."""

@@ -3,10 +3,11 @@
 import functools
 
 from memotable.cache import loans
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
+from memotable.cache.admission import reserve
+from memotable.cache.entry import Entry, Extent
 from memotable.cache.results import copy_part
 from memotable.cache.store import Store
+from memotable.cache.windows import can_lend, lent_ranges
 from memotable.copy.staging import stager
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
@@ -40,7 +41,7 @@ def allocate(
     entry, context = extent.entry, extent.entry.context
     entry.owned[extent] = None
     try:
-        if entry.lru.reserve(context, extent, growth, needed):
+        if reserve(store.lru(context), extent, growth, needed):
             resource, nbytes = store.resource_in(context), extent.stop - extent.start
             if store.gives_way and (giving_way := store.giving_way(context)) is not None:
                 extent.allocation = giving_way.allocate(resource, nbytes, stream, needed, lendable)
@@ -85,7 +86,7 @@ class Fill:
         if not parts:
             return self._relocate(span, needed, lendable=True) if self._is_kept(span) else None
         start, stop, extent = parts[0]
-        if (start, stop) == span and extent.can_lend(span):
+        if (start, stop) == span and can_lend(extent, span):
             if self._patch(extent, span):
                 return extent
         elif not self._can_absorb(parts):
@@ -103,7 +104,7 @@ class Fill:
                 return
         for start, stop, _ in parts if self.missing else ():
             self._update((start, stop))
-        lru, context = self._entry.lru, self._entry.context
+        lru, context = self._store.lru(self._entry.context), self._entry.context
         itemsize = self._entry.image.dtype.itemsize
         for gap in extents.gaps(span) if self.missing else ():
             if not lru.could_fit(context, gap[1] - gap[0]):
@@ -147,7 +148,7 @@ class Fill:
     def _blocked(self, extent: Extent, span: Span) -> Span:
         """The range that has to move, when `span` of an extent cannot be patched in place."""
         stale = self._stale(span)
-        lent = [w for w in extent.lent() if any(overlap(w, part) for part in stale)]
+        lent = [w for w in lent_ranges(extent) if any(overlap(w, part) for part in stale)]
         if not lent:
             return span
         itemsize = self._entry.image.dtype.itemsize
@@ -157,7 +158,10 @@ class Fill:
         """Send what is missing of `span` in place, unless somebody could tell."""
         if not (stale := self._stale(span)):
             return True
-        lent, is_inserted = merge(extent.lent()), extent.loan is not None and extent.loan.for_good
+        lent, is_inserted = (
+            merge(lent_ranges(extent)),
+            extent.loan is not None and extent.loan.for_good,
+        )
         if is_inserted or any(overlap(w, part) for w in lent for part in stale):
             return False
         if not extent.allocation.follow_uses(self._stream):

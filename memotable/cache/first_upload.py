@@ -5,13 +5,13 @@ It does exactly what a `Request` would, whose generality would double the time f
 
 from memotable.cache import loans
 from memotable.cache.counting import count_upload
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
+from memotable.cache.entry import Entry, Extent
 from memotable.cache.fill import SMALLEST_PART, allocate, stream_for
-from memotable.cache.requests import FOR_A_LIBRARY, CallKind
+from memotable.cache.requests import FOR_A_LIBRARY, HOOKED, CallKind
 from memotable.cache.results import copy_part
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
+from memotable.cache.windows import can_lend
 from memotable.copy.staging import stager
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
@@ -29,10 +29,12 @@ def first_upload(
 
     def job(entry: Entry) -> Outcome:
         context, monitor, nbytes = entry.context, entry.monitor, layout.nbytes
-        in_part = ptr and nbytes > SMALLEST_PART and not entry.lru.could_fit(context, nbytes)
+        in_part = (
+            ptr and nbytes > SMALLEST_PART and not store.lru(context).could_fit(context, nbytes)
+        )
         if entry.owned or in_part:
             return Outcome.DECLINED
-        entry.is_explicit |= kind is not CallKind.HOOKED
+        entry.is_explicit |= kind is not HOOKED
         on = stream_for(context, nbytes, stream)
         extent = Extent(entry, span := (0, nbytes))
         if allocate(store, extent, nbytes, on, needed=not ptr, lendable=not ptr):
@@ -44,7 +46,7 @@ def first_upload(
             if ptr:
                 copy_part(extent, span, ptr, stream)
                 made.append(True)
-            elif extent.can_lend(span):  # A user's resource may not align its blocks.
+            elif can_lend(extent, span):  # A user's resource may not align its blocks.
                 made.append(loans.lend(extent, span, layout, stream))
         else:
             stager.send_bytes(context, entry.image.address, nbytes, ptr, stream)

@@ -7,14 +7,15 @@ the device's free memory, since the allocations of other processes cannot be see
 
 import time
 
-from memotable.cache.extents import Extent
+from memotable.cache.admission import shortfall
+from memotable.cache.entry import Extent
 from memotable.cache.lru import DeviceLRU
-from memotable.concurrency.locks import take
+from memotable.concurrency.cleanup import warn_from_cleanup
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
-from memotable.errors import OutOfMemoryError, warn_from_cleanup
+from memotable.errors import OutOfMemoryError
 from memotable.memory import stages
 from memotable.memory.allocation import Allocation
 from memotable.memory.idle import IdleAllocation
@@ -43,7 +44,7 @@ class GivingWay:
         if not reaper.is_postponed(self):
             reaper.submit(self)
         # For a table with no limit, the budget has seen to this.
-        if not needed and lru.limit is not None and lru.shortfall(context, nbytes) > 0:
+        if not needed and lru.limit is not None and shortfall(lru, context, nbytes) > 0:
             raise OutOfMemoryError("a new entry would leave less than a tenth of the device free")
         if not (nbytes and isinstance(resource, DefaultPool) and context.driver.lists_idle()):
             return stages.allocate(context, resource, nbytes, stream, needed)
@@ -83,14 +84,13 @@ class GivingWay:
         allocation, entry = getattr(extent, "allocation", None), extent.entry
         if not isinstance(allocation, IdleAllocation) or allocation.is_listed:
             return
-        if entry.context is self.context and take(entry.lock):
-            try:
-                if entry.busy_range is None and extent.charged is not None:
-                    allocation.relist()
-            finally:
-                entry.lock.release()
-                if entry.dropped:
-                    entry.dispose()
+
+        def relist() -> None:
+            if entry.busy_range is None and extent.charged is not None:
+                allocation.relist()
+
+        if entry.context is self.context:
+            entry.if_unlocked(relist)
 
     def advance(self) -> bool:
         if time.monotonic() >= self._due:

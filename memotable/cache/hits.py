@@ -9,11 +9,12 @@ from bisect import bisect_left
 from memotable import tracing
 from memotable.cache import loans, results
 from memotable.cache.counting import count_hit
-from memotable.cache.entry import EVERYTHING
+from memotable.cache.entry import DROPPED, EVERYTHING
 from memotable.cache.owners import HitPlan, Owner
-from memotable.cache.requests import CallKind
+from memotable.cache.requests import HOOKED, PRESENCE, CallKind
 from memotable.cache.routes import Route
 from memotable.cache.store import Store
+from memotable.cache.windows import can_lend
 from memotable.concurrency.locks import take
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
@@ -21,11 +22,6 @@ from memotable.cuda.framework import DeviceArray
 from memotable.errors import OutOfMemoryError
 from memotable.host.image import Image
 from memotable.memory.allocation import LostError
-
-_HOOKED, _PRESENCE = (
-    CallKind.HOOKED,
-    CallKind.PRESENCE,
-)  # A global is quicker to reach than a member.
 
 
 def new_plan(record: Owner, context: Context, start: int, nbytes: int) -> HitPlan | None:
@@ -41,7 +37,7 @@ def plan_for_bytes(record: Owner, context: Context, start: int, nbytes: int) -> 
     """As `new_plan`, but it is remembered."""
     key = context.id, start, nbytes
     plan = record.plans.get(key) if record.plans else None
-    if plan is not None and not plan.entry.dropped:
+    if plan is not None and plan.entry.state is not DROPPED:
         return plan
     if (plan := new_plan(record, context, start, nbytes)) is not None:
         record.remember(key, plan)
@@ -53,12 +49,12 @@ def hit(
 ) -> DeviceArray | None:
     """Serve the plan's range, if it is current and lies in one extent.
 
-    A copy is queued to `ptr`, and answered with True, as is `CallKind.PRESENCE`. Otherwise the answer
+    A copy is queued to `ptr`, and answered with True, as is `PRESENCE`. Otherwise the answer
     is a window.
     """
     entry, route = plan.entry, plan.route
     start, stop = span = route.span
-    is_window = not ptr and kind is not _PRESENCE
+    is_window = not ptr and kind is not PRESENCE
     if not take(entry.lock):
         return None
     try:
@@ -73,10 +69,10 @@ def hit(
 
             # Find the extent. Plans name none, since extents move and are evicted.
             after = bisect_left(entry.extents, (start + 1,))
-            if entry.dropped or not after:
+            if entry.state is DROPPED or not after:
                 return None
             _, end, extent = entry.extents[after - 1]
-            if stop > end or (is_window and not extent.can_lend(span)):
+            if stop > end or (is_window and not can_lend(extent, span)):
                 return None
 
             # Check the host. This comes after the cheap refusals, as a request would hash again.
@@ -101,7 +97,7 @@ def hit(
             if is_checked and not loans.is_intact(extent, [span], stream, not is_window):
                 return None
             result = loans.lend(extent, span, plan.layout, stream) if is_window else True
-            if kind is not _HOOKED and kind is not _PRESENCE:
+            if kind is not HOOKED and kind is not PRESENCE:
                 entry.is_explicit = True
             count_hit(store, entry, plan.nbytes, extent)
             return result
@@ -114,5 +110,5 @@ def hit(
             entry.busy_range = None
     finally:
         entry.lock.release()
-        if entry.dropped:
+        if entry.state is DROPPED:
             entry.dispose()

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from memotable.cache import loans
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
-from memotable.cache.lru import ContendedError
+from memotable.cache.admission import ContendedError, reserve
+from memotable.cache.entry import Entry, Extent
 from memotable.cache.routes import direct_route
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
@@ -20,7 +19,7 @@ from memotable.host.layout import Layout, Order
 from memotable.host.memory import overlap
 from memotable.libraries.inputs import as_host_array, find_owner
 from memotable.memory.allocation import Allocation
-from memotable.resources import DriverResource
+from memotable.memory.resources.sources import DriverResource
 
 
 def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
@@ -46,7 +45,7 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
     def job(entry: Entry) -> Outcome:
         extent, replaced = Extent(entry, route.span), entry.replaced_by(route.span)
         try:
-            _reserve(extent, replaced)
+            _reserve(store, extent, replaced)
         except OutOfMemoryError as error:  # This leaves the entry whole.
             entry.release(extent)
             refusals.append(str(error))
@@ -74,13 +73,13 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
             store.drop(entry, "replace")
 
 
-def _reserve(extent: Extent, replaced: set[Extent]) -> None:
+def _reserve(store: Store, extent: Extent, replaced: set[Extent]) -> None:
     entry = extent.entry
     entry.owned[extent] = None
     growth = max(extent.nbytes - sum([old.charged or 0 for old in replaced]), 0)
     entry.set_busy((extent.start, extent.stop))
     try:
-        entry.lru.reserve(entry.context, extent, growth, needed=True)
+        reserve(store.lru(entry.context), extent, growth, needed=True)
     finally:
         entry.set_busy()
 

@@ -12,7 +12,8 @@ The caller holds the entry's lock.
 from collections.abc import Iterable
 from ctypes import string_at
 
-from memotable.cache.extents import Extent, Loan
+from memotable.cache.entry import Extent, Loan
+from memotable.cache.windows import window
 from memotable.concurrency.interrupts import ignoring
 from memotable.cuda.driver import Stream
 from memotable.cuda.fingerprint import CELL_BYTES, FINGERPRINT_BYTES
@@ -48,7 +49,7 @@ def _queue_fingerprints(extent: Extent, runs: list[Span], results: int, stream: 
 def lend(extent: Extent, span: Span, layout: Layout, stream: Stream) -> DeviceArray:
     """A window over `span`, ready on `stream`. What has been lent before must be checked first."""
     record(extent, span, stream)
-    return extent.array(span, layout)
+    return window(extent, span, layout)
 
 
 def record(extent: Extent, span: Span, stream: Stream, for_good: bool = False) -> None:

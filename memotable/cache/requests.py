@@ -7,15 +7,15 @@ from functools import partial
 
 from memotable import tracing
 from memotable.cache import derived, loans, results
+from memotable.cache.admission import ContendedError
 from memotable.cache.counting import count_hit, count_uncached, count_upload
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
+from memotable.cache.entry import LIVE, Entry, Extent
 from memotable.cache.fill import Fill, allocate
-from memotable.cache.lru import ContendedError
 from memotable.cache.owners import HitPlan, Owner
 from memotable.cache.routes import Route, routes
 from memotable.cache.stats import call_site
 from memotable.cache.store import Outcome, Store
+from memotable.cache.windows import window
 from memotable.copy.staging import stager
 from memotable.copy.synchronous import new_like
 from memotable.cuda.context import Context
@@ -45,7 +45,8 @@ class CallKind(enum.Enum):
     PRESENCE = "only whether a lookup would succeed"
 
 
-FOR_A_LIBRARY = CallKind.FILL, CallKind.HOOKED
+COPY, FILL, HOOKED, SHARED, LOOKUP, PRESENCE = CallKind  # A global is quicker than a member.
+FOR_A_LIBRARY = FILL, HOOKED
 
 
 class Request:
@@ -93,7 +94,7 @@ class Request:
         self._store = store
         self._context = context
         self._kind = kind
-        self._uploads = kind is not CallKind.LOOKUP and kind is not CallKind.PRESENCE
+        self._uploads = kind is not LOOKUP and kind is not PRESENCE
         self._host = host
         self._owner = owner
         self._bounds = bounds
@@ -183,7 +184,7 @@ class Request:
 
     def _try(self, entry: Entry) -> Outcome:
         outcome = self._store.work_on(entry, self._serve)
-        if outcome is Outcome.LOST and self._kind in (CallKind.SHARED, CallKind.LOOKUP):
+        if outcome is Outcome.LOST and self._kind in (SHARED, LOOKUP):
             self.result = None  # It was made before its bytes turned out to be gone.
         return outcome
 
@@ -207,19 +208,19 @@ class Request:
             self.changed = max(self.changed, entry.image.host_bytes(stale))
         if missing and (total(missing) > allowance or self._cannot_fit_twice(entry)):
             return Outcome.DECLINED
-        is_new = not self._store.entries.get(entry)
+        is_new = entry.state is not LIVE
         if is_new and not self._uploads:
             return Outcome.DECLINED
         with self._store.lock:
             for _, _, extent in parts:
-                entry.lru.touch(extent)
-        entry.is_explicit |= kind not in (CallKind.HOOKED, CallKind.PRESENCE)
+                self._store.lru(self._context).touch(extent)
+        entry.is_explicit |= kind not in (HOOKED, PRESENCE)
         fill = Fill(self._store, entry, span, missing, self._stream, self._mode)
         fill.reused = kind in FOR_A_LIBRARY
         try:
-            if kind is CallKind.SHARED or kind is CallKind.LOOKUP:
+            if kind is SHARED or kind is LOOKUP:
                 self._share(entry, fill)
-            elif kind is CallKind.PRESENCE:
+            elif kind is PRESENCE:
                 results.confirm(entry, span, self._stream)
                 self._check_loans(entry)
             else:
@@ -272,7 +273,7 @@ class Request:
 
     def _repair(self, entry: Entry, spoiled: Extent) -> Outcome:
         """Whoever wrote to an extent keeps it. The entry gets its range from the host again."""
-        if self._kind is not CallKind.COPY:
+        if self._kind is not COPY:
             self.result = None
         self._report_write(spoiled)
         entry.remove(spoiled)
@@ -295,10 +296,10 @@ class Request:
 
     def _cannot_fit_twice(self, entry: Entry) -> bool:
         """Whether the limit has no room for both a derived result and its source."""
-        if self._kind is not CallKind.SHARED or self.route.gather is None:
+        if self._kind is not SHARED or self.route.gather is None:
             return False
         nbytes = total([self.route.span]) + self.layout.nbytes
-        return not entry.lru.could_fit(self._context, nbytes)
+        return not self._store.lru(self._context).could_fit(self._context, nbytes)
 
     def _check(self, entry: Entry, allowance: float) -> list[Span]:
         """The ranges that would have to be sent, or enough of them to exceed `allowance`."""
@@ -361,7 +362,7 @@ class Request:
         self.result = loans.lend(extent, whole, self.layout, self._stream)
         del lease
         with self._store.lock:
-            entry.lru.touch(extent)
+            self._store.lru(self._context).touch(extent)
         if self._mode == "paranoid" and extent.nbytes:
             image = Image.of(self._host, self.layout)
             self._expect(results.matches(extent, image, whole, self._stream))
@@ -384,7 +385,7 @@ class Request:
             raise
         finally:
             entry.set_busy()
-        self.result = extent.array(whole, self.layout)  # From now on it is not idle.
+        self.result = window(extent, whole, self.layout)  # From now on it is not idle.
         try:
             fill.in_parts(join=self.route.gather is not None)
             self._deliver(entry, fill, extent.allocation.ptr)
@@ -395,7 +396,7 @@ class Request:
             raise
         extent.allocation.note_write(stream)
         loans.record(extent, whole, stream)
-        derived.keep(entry, self.route, extent)
+        derived.keep(store.lru(context), entry, self.route, extent)
 
     def _audit(self, entry: Entry, skip: list[Span]) -> None:
         for start, stop, extent in () if skip else entry.extents.within(self.route.span):

@@ -3,8 +3,7 @@
 import math
 
 from memotable.cache import loans
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
+from memotable.cache.entry import Entry, Extent
 from memotable.cache.routes import Route, widest
 from memotable.cache.store import Store
 from memotable.copy.staging import stager

@@ -10,7 +10,7 @@ from memotable.cache.counters import Counters
 
 Site: TypeAlias = tuple[CodeType, int] | None
 
-NEW, REWRITTEN, EVICTED = "a new array each time", "rewritten", "evicted"
+NEW_ARRAY, REWRITTEN, EVICTED = "a new array each time", "rewritten", "evicted"
 NEW_OR_REWRITTEN = "new or rewritten"  # the hook holds no reference by which to tell
 _MAX_SITES = 1024
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -9,12 +9,11 @@ from typing import Any
 
 from memotable import tracing
 from memotable.cache import derived
-from memotable.cache.entry import Entry
-from memotable.cache.extents import Extent
+from memotable.cache.entry import DROPPED, LIVE, NEW, Entry, Extent
 from memotable.cache.giving_way import GivingWay, release_hook_entries
 from memotable.cache.lru import DeviceLRU
 from memotable.cache.owners import AddressIndex, Owner
-from memotable.cache.stats import EVICTED, NEW, Stats, Waste, total
+from memotable.cache.stats import EVICTED, NEW_ARRAY, Stats, Waste, total
 from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.locks import short_lock, take, wait_for
 from memotable.concurrency.reaper import reaper
@@ -71,9 +70,10 @@ class Store:
         # This guards the fields below. It is never held across a driver call or an upload.
         self.lock = short_lock()
         self.owners: dict[int, Owner] = {}  # By id.
-        self.entries: dict[Entry, bool] = {}  # With whether each has been counted as an entry.
+        self.entries: dict[Entry, None] = {}  # Oldest first.
         self.lrus: dict[int, DeviceLRU] = {}  # By device.
         self.waste = Waste()
+        self._giving_way: dict[int, GivingWay] = {}  # By context id.
         self._index: AddressIndex | None = None  # It is built when it is first needed.
         _open_stores[self] = None
 
@@ -100,12 +100,11 @@ class Store:
         """None unless entries in this context are to give way."""
         if not (self.gives_way and self.resource is None and context.primary):
             return None
-        lru = self.lru(context)
-        if lru.giving_way is None or lru.giving_way.context is not context:
-            fresh = GivingWay(context, lru)
-            if lru.giving_way is None or lru.giving_way.context is not context:  # Threads race.
-                lru.giving_way = fresh
-        return lru.giving_way
+        if context.id not in self._giving_way:
+            fresh = GivingWay(context, lru := self.lru(context))
+            if context.id not in self._giving_way:  # Another thread may have been quicker.
+                self._giving_way[context.id], lru.forget_lost = fresh, fresh.forget_lost
+        return self._giving_way[context.id]
 
     def enforce_caps(self) -> None:
         """Evict idle entries until the table is within its caps on every device, if it can be."""
@@ -137,8 +136,7 @@ class Store:
         return total([lru.stats() for n, lru in list(self.lrus.items()) if device in (None, n)])
 
     def live_entries(self) -> list[Entry]:
-        """The entries that have been filled, oldest first."""
-        return [entry for entry, counted in self.entries.copy().items() if counted]
+        return [entry for entry in list(self.entries) if entry.state is LIVE]
 
     def check_open(self) -> None:
         if self.closed:
@@ -175,12 +173,12 @@ class Store:
         ident, key = record.ident, (entry.context.id, entry.image)
         with self.lock:
             self.check_open()
-            self.entries[entry] = False
+            self.entries[entry] = None
             if self._index is not None:
                 self._index.add(entry)
             # Requests find it from here on. No call may come between the tests and the assignments.
             is_replaced = ident in self.owners and self.owners[ident] is not record
-            if is_replaced or entry.dropped or key in record.entries:
+            if is_replaced or entry.state is DROPPED or key in record.entries:
                 return False
             entry.owner, record.entries[key], self.owners[ident] = record, entry, record
             return True
@@ -223,7 +221,7 @@ class Store:
         if not take(lock) and not (wait and reaper.may_wait_for_entry() and wait_for(lock)):
             return Outcome.UNAVAILABLE
         try:
-            if entry.dropped:
+            if entry.state is DROPPED:
                 return Outcome.RETRY
             if entry.busy_range is not None:  # A caller further up this thread's stack is at work.
                 return Outcome.UNAVAILABLE
@@ -236,7 +234,7 @@ class Store:
             except LostError:
                 self.drop(entry, "evict")
                 with self.lock:
-                    entry.lru.counters.evictions += 1
+                    self.lru(entry.context).counters.evictions += 1
                 return Outcome.LOST
             except BaseException:
                 self.drop(entry, "failure")  # It may be half written.
@@ -245,14 +243,14 @@ class Store:
                 entry.busy_range = None
         finally:
             lock.release()
-            if entry.dropped:  # Whoever dropped it did not wait for us.
+            if entry.state is DROPPED:  # Whoever dropped it did not wait for us.
                 entry.dispose()
 
     def count(self, entry: Entry) -> None:
-        """With the table's lock: an entry becomes an entry when it is first filled."""
-        lru = entry.lru
-        if not (entry.dropped or self.entries[entry]):
-            self.entries[entry] = True
+        """With the table's lock: an entry has been filled."""
+        lru = self.lru(entry.context)
+        if entry.state is NEW:
+            entry.state = LIVE
             lru.counters.entries += 1
         lru.counters.peak = max(lru.counters.peak, lru.nbytes)
 
@@ -261,7 +259,7 @@ class Store:
         entry = extent.entry
         if extent.generation is None:
             with self.lock:
-                entry.lru.counters.evictions += 1
+                self.lru(entry.context).counters.evictions += 1
                 if not entry.useful:
                     self.waste.add(entry.site, EVICTED, extent.nbytes)
         if len(entry.owned) == 1 and entry.busy_range is None:
@@ -276,7 +274,7 @@ class Store:
             raise
         finally:
             entry.busy_range = protected
-        entry.lru.device.note("evict")
+        entry.context.device.note("evict")
         if tracing.enabled():
             self.trace("evict", entry, f", {extent.nbytes} of them")
 
@@ -290,23 +288,22 @@ class Store:
 
     def _drop(self, entry: Entry, why: str) -> None:
         """Each step is safe to repeat."""
-        lru, nbytes = entry.lru, entry.nbytes
+        lru, nbytes = self.lru(entry.context), entry.nbytes
         with self.lock:
             self._unlist(entry)  # This is first, or a finalizer would retry the entry for ever.
-            entry.dropped = True
+            was_live, entry.state = entry.state is LIVE, DROPPED
+            lru.counters.entries -= was_live  # No call comes between the state and the counts.
+            lru.device.entries_removed += was_live
             for extent in list(entry.owned):
                 lru.unclaim(extent)
-            if counted := entry in self.entries and self.entries[entry]:
-                self.entries[entry] = False
-                lru.counters.entries -= 1
-                lru.device.entries_removed += 1
+            if was_live:
                 lru.device.note("evict" if why == "evict" else "drop")
                 if not entry.useful and why == "finalize":
-                    self.waste.add(entry.site, NEW, nbytes)
+                    self.waste.add(entry.site, NEW_ARRAY, nbytes)
         if not entry.dispose():  # Whoever is at work will do it, unless they are interrupted.
             reaper.defer(Entry.dispose, entry)
         self.entries.pop(entry, None)
-        if counted and tracing.enabled():
+        if was_live and tracing.enabled():
             table = "dead" if self.closed else "live"
             context = "live" if entry.context.check_alive() else "dead"
             tag = why if why in ("evict", "finalize") else "finalize" if "dead" in why else "drop"
@@ -335,7 +332,7 @@ class Store:
     def _indexed(self) -> AddressIndex:
         while self._index is None:  # A finalizer may add an entry during the loop.
             index, entries = AddressIndex(), list(self.entries)
-            for entry in filter(lambda entry: not entry.dropped, entries):
+            for entry in filter(lambda entry: entry.state is not DROPPED, entries):
                 index.add(entry)
             if entries == [*self.entries]:  # One could also run after a call to `list`.
                 self._index = index
@@ -377,6 +374,9 @@ class Store:
             entry.monitor.invalidate(entry.image.offsets(addresses))
 
     def forget_dead_contexts(self) -> None:
+        for ident, giving_way in list(self._giving_way.items()):
+            if giving_way.context.dead:
+                self._giving_way.pop(ident, None)
         for entry in list(self.entries):
             if entry.context.dead:
                 self.drop(entry, "dead context")

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from memotable.concurrency.cleanup import warn_from_cleanup
 from memotable.concurrency.fork import after_fork
 from memotable.concurrency.interrupts import is_interrupt, reraise_interrupt, start_thread
 from memotable.concurrency.locks import (
@@ -25,7 +26,6 @@ from memotable.concurrency.locks import (
     take,
     wait_for,
 )
-from memotable.errors import warn_from_cleanup
 
 # A program that is busy with memotable does this work in its next call. Waiting that long keeps
 # the daemon from fighting it for the GIL.

@@ -13,7 +13,6 @@ from memotable.concurrency.weak import OrderedWeakSet
 from memotable.cuda.gather import Gather
 from memotable.errors import BackendError
 from memotable.host import Array, Span
-from memotable.sizes import MiB
 
 if TYPE_CHECKING:
     from memotable._native.engine import Ring
@@ -22,7 +21,6 @@ T = TypeVar("T")
 Event: TypeAlias = Any
 Pool: TypeAlias = Any
 
-RING_SIZES = (8 * MiB,) * 4 + (32 * MiB,) * 3  # These are as in _native/ring_pool.h.
 PER_THREAD = 2  # CU_STREAM_PER_THREAD
 
 

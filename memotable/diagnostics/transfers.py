@@ -95,11 +95,11 @@ def _sum(rows: list[Row]) -> Row:
     total = rows[0].copy()
     for name in "calls", "hits", "nbytes", "bytes_spared", "seconds":
         total[name] = sum(row[name] for row in rows)
-    unspared: Counter[tuple[str | None, str | None]] = Counter()
+    unsaved: Counter[tuple[str | None, str | None]] = Counter()
     for row in rows:
         if row["reason"] is not None:
-            unspared[row["reason"], row["remedy"]] += row["nbytes"] - row["bytes_spared"]
-    total["reason"], total["remedy"] = max(unspared, key=unspared.__getitem__, default=(None, None))
+            unsaved[row["reason"], row["remedy"]] += row["nbytes"] - row["bytes_spared"]
+    total["reason"], total["remedy"] = max(unsaved, key=unsaved.__getitem__, default=(None, None))
     return total
 
 

@@ -25,12 +25,12 @@ from memotable.cache.stats import NEW_OR_REWRITTEN, Site, call_site
 from memotable.cache.store import Store
 from memotable.detect.registry import registry
 from memotable.diagnostics.traffic import Reason
-from memotable.host import Span
+from memotable.host import Array, Span
 from memotable.host.mappings import backing
-from memotable.host.memory import bytes_at, overlap
+from memotable.host.memory import address, bytes_at, overlap
 from memotable.sizes import MiB
 
-MIN_BYTES, MAX_REFILL_BYTES = MiB, 16 * MiB
+MIN_BYTES = MiB
 LOOPED_OVER = 64 * MiB  # A second view of an owner this large is taken for a loop over it.
 # Making an entry takes about as long as three uploads, and the watch's page faults slow the
 # program's own writes by as much as sixteen.
@@ -41,7 +41,6 @@ REPAID_SHARE = 0.02
 HASHING_PAYS_FROM_BYTES, HASHING_PAYS_FROM_CORES = 32 * MiB, 12
 
 _MAX_SIGHTINGS = 1 << 16
-_RECENT_UPLOADS = 8  # A buffer that has not come for this long has left the CPU's cache.
 _SAMPLED_WORDS = 16
 
 
@@ -51,12 +50,11 @@ class _Sighting:
     Temporaries reuse addresses, so a repeat must also match a few words of the first view.
     """
 
-    __slots__ = ("first", "is_mapped", "number", "reached", "sample", "wasted")
+    __slots__ = ("first", "is_mapped", "reached", "sample", "wasted")
 
     def __init__(self, view: Span, sample: bytes) -> None:
         self.first, self.sample = view, sample
         self.reached = view  # All its views so far have lain between these addresses.
-        self.number = 0  # This is its last upload's place among all uploads.
         self.is_mapped = False  # It is known to be mapped from a file, or shared.
         self.wasted: list[tuple[Site, int]] = []  # These are taken back if it comes again.
 
@@ -77,7 +75,6 @@ class Rules:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._sightings: OrderedDict[Span, _Sighting] = OrderedDict()  # by their owners' bounds
-        self._uploads = 0
         self._accounts: dict[int, _Account] = {}  # by their owners' ids
         self._open: deque[_Account] = deque()
         self._debts: defaultdict[int, float] = defaultdict(float)  # by the size's logarithm
@@ -86,7 +83,7 @@ class Rules:
         """For an upload whose owner has no entry: None if it is to get one."""
         if self._open:
             self._close_ended_accounts()
-        sighting, reason = self._look_at(bounds, view, nbytes)
+        sighting, reason = self._look_at(bounds, view)
         size_class = nbytes.bit_length()
         if debt := self._debts[size_class]:
             self._debts[size_class] = max(debt - REPAID_SHARE * nbytes, 0)
@@ -101,20 +98,17 @@ class Rules:
                 self._store.waste.retract(site, NEW_OR_REWRITTEN, earlier)
         return Reason.NEVER_PAYS if debt else self._why_unwatched(sighting, bounds, nbytes)
 
-    def _look_at(self, bounds: Span, view: Span, nbytes: int) -> tuple[_Sighting, Reason | None]:
+    def _look_at(self, bounds: Span, view: Span) -> tuple[_Sighting, Reason | None]:
         """The reason is None if the owner has come again."""
-        self._uploads += 1
         sample, seen, reason = _sample(view), self._sightings.get(bounds), None
         if seen is None or (view == seen.first and sample != seen.sample):
-            is_recent = seen is not None and self._uploads - seen.number <= _RECENT_UPLOADS
-            reason = Reason.REFILLED if is_recent and nbytes < MAX_REFILL_BYTES else Reason.NEW
+            reason = Reason.NEW
             seen = self._sightings[bounds] = _Sighting(view, sample)
             if len(self._sightings) > _MAX_SIGHTINGS:
                 self._sightings.popitem(last=False)
         elif not overlap(view, seen.reached) and bounds[1] - bounds[0] < LOOPED_OVER:
             seen.reached = min(view[0], seen.reached[0]), max(view[1], seen.reached[1])
             reason = Reason.NEW
-        seen.number = self._uploads
         return seen, reason
 
     def _why_unwatched(self, sighting: _Sighting, bounds: Span, nbytes: int) -> Reason | None:
@@ -171,6 +165,13 @@ class Rules:
 def engine_helps() -> bool:
     """One thread stages no faster than a library does."""
     return not loader.why_unavailable() and usable_cores() > 1
+
+
+def is_refilled(a: Array) -> bool:
+    """The first rule, for an upload that will not reach the interposer."""
+    if loader.why_unavailable() or not a.flags.forc:
+        return False
+    return bool(loader.engine().is_refilled(address(a), a.nbytes))
 
 
 def hashing_pays(nbytes: int) -> bool:

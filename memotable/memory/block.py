@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memotable import tracing
+from memotable.concurrency.cleanup import leaked, warn_of_leak
 from memotable.concurrency.interrupts import is_interrupt, reraise_interrupt
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
@@ -17,7 +18,6 @@ from memotable.cuda.device import (
     outlives_context,
 )
 from memotable.cuda.driver import Event, Listing, Stream
-from memotable.errors import leaked, warn_of_leak
 from memotable.sizes import KiB
 
 _SCRATCH_CHUNK = 16 * KiB

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from memotable.concurrency.cleanup import warn_from_cleanup
 from memotable.concurrency.interrupts import Guard, reraise_interrupt
 from memotable.concurrency.locks import try_to_collect
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
 from memotable.cuda.device import Cache, Device, Resource
 from memotable.cuda.driver import Stream
-from memotable.errors import BackendError, OutOfMemoryError, warn_from_cleanup
+from memotable.errors import BackendError, OutOfMemoryError
 from memotable.memory.allocation import Allocation
 from memotable.memory.block import State
 from memotable.memory.refusals import Refusal

@@ -101,13 +101,13 @@ class Summary:
             yield "some workers' figures may be missing, as the shared record was full or closed"
 
     def _reasons(self) -> Iterator[str]:
-        unspared = Counter[str]()
+        unsaved = Counter[str]()
         for row in self.rows:
             if row["reason"] is not None:
-                unspared[row["reason"]] += row["nbytes"] - row["bytes_spared"]
-        for reason, nbytes in unspared.most_common(_MAX_REASONS):
+                unsaved[row["reason"]] += row["nbytes"] - row["bytes_spared"]
+        for reason, nbytes in unsaved.most_common(_MAX_REASONS):
             yield f"not cached: about {format_size(nbytes)}, {reason}"
-        if unspared:
+        if unsaved:
             yield "run with --profile to see the lines, and what to do about them"
 
     def _detector(self) -> str:

@@ -8,7 +8,7 @@ from support import KiB, MiB, random
 
 import memotable
 from memotable import MemoTable
-from memotable.cache.extents import Extent
+from memotable.cache.entry import Extent
 from memotable.host.image import Image
 
 SIZE = 64 * KiB

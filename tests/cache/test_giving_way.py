@@ -63,7 +63,7 @@ def fill_as_hook(table, xs, **options):
 
 
 def take_whole_device(gpu):
-    gpu.backend.sweep()  # Dropped results do not give way.
+    gpu.sweep()  # Dropped results do not give way.
     gpu.driver.free(gpu.driver.malloc(MEMORY))
 
 
@@ -82,7 +82,7 @@ def either_way(request, gpu):
 def cache(gpu):
     with giving_way(gpu) as table, no_daemon():
         yield table
-    gpu.backend.sweep()
+    gpu.sweep()
     table.reclaim()
     assert (allocated(gpu), gpu.driver._devices[0].listed) == (0, {})
 
@@ -133,7 +133,7 @@ def test_every_kind_of_call_finds_a_loss(gpu, cache, ask, written):
 def test_only_the_least_recently_used_go_and_they_leave_the_books(gpu, cache):
     fill(cache, xs := arrays(6))
     fill(cache, xs[:1])
-    gpu.backend.sweep()
+    gpu.sweep()
     assert squeeze(gpu)
     assert squeeze(gpu)
     split = cache.report(holders=False).to_dict()["devices"][0]["split"]
@@ -335,7 +335,7 @@ def test_the_release_covers_entries_that_have_just_died(gpu, cache):
 def test_a_release_with_nothing_to_do_does_not_call_the_driver(gpu, cache, monkeypatch):
     store = store_of(cache)
     store.release_hook_entries()
-    assert gpu.backend.contexts == {}
+    assert gpu.contexts == {}
     fill_as_hook(cache, _ := arrays(1))
     store.release_hook_entries()
     with monkeypatch.context() as patch:
@@ -357,7 +357,7 @@ def test_a_device_reset_frees_the_entries_once(gpu, cache):
     store_of(cache).release_hook_entries()
     fill(cache, xs * 2)
     assert counts(cache) == (3, 6)
-    gpu.backend.sweep()
+    gpu.sweep()
     assert allocated(gpu) == 3 * SIZE
 
 

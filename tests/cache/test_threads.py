@@ -10,8 +10,8 @@ from lifetimes import Cycle, Recorder, allocated, in_threads, no_gc, same
 from support import KiB, eventually, random
 
 from memotable import MemoTable
-from memotable.cache import lru
-from memotable.cache.extents import Extent
+from memotable.cache import admission, fill, lru
+from memotable.cache.entry import Extent
 from memotable.concurrency.reaper import reaper
 from memotable.detect.monitor import Monitor
 from memotable.resources import PoolResource, TrackingResource
@@ -222,8 +222,8 @@ def test_the_room_of_a_replaced_extent_goes_to_no_other_thread(emulator, monkeyp
 
 def test_two_threads_that_need_each_others_room_do_not_wait_for_each_other(emulator, monkeypatch):
     arrays, both = [random(6 * KiB) for _ in range(2)], threading.Barrier(2, timeout=20)
-    monkeypatch.setattr(lru, "_ENTRY_TIMEOUT_S", 1000)
-    meetings, reserve = iter(range(2)), lru.DeviceLRU.reserve
+    monkeypatch.setattr(admission, "_ENTRY_TIMEOUT_S", 1000)
+    meetings, reserve = iter(range(2)), admission.reserve
 
     def together(*arguments):
         if next(meetings, None) is not None:
@@ -233,7 +233,7 @@ def test_two_threads_that_need_each_others_room_do_not_wait_for_each_other(emula
     with MemoTable(backend=emulator, limit=8 * KiB) as table, no_gc():
         for x in arrays:
             table.shared(x[: x.size // 2])
-        monkeypatch.setattr(lru.DeviceLRU, "reserve", together)
+        monkeypatch.setattr(fill, "reserve", together)
 
         def ask(x):
             with contextlib.suppress(MemoryError):  # The other thread may still hold its result.
@@ -245,7 +245,7 @@ def test_two_threads_that_need_each_others_room_do_not_wait_for_each_other(emula
 def test_a_finalizer_under_the_tables_lock_does_not_wait_for_an_eviction(emulator, monkeypatch):
     table, (x, y, z) = MemoTable(backend=emulator, limit=4 * KiB), [random(3 * KiB) for _ in "xyz"]
     table.shared(x)
-    gate = Gate(monkeypatch, lru.DeviceLRU, "_remember")
+    gate = Gate(monkeypatch, lru.DeviceLRU, "remember_ghost")
 
     def finalizer():
         with table._store.lock:  # The eviction needs this in order to end.

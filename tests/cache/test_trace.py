@@ -88,7 +88,7 @@ def test_a_hit_builds_no_line_when_the_trace_is_off(table, caplog, monkeypatch):
     table.shared(x)
     reaper.drain()
     calls = []
-    monkeypatch.setattr(tracing, "trace", lambda *line: calls.append(line))
+    monkeypatch.setattr(tracing, "log", lambda *line: calls.append(line))
     table.shared(x)
     assert (calls, table.stats().hits) == ([], 1)
 

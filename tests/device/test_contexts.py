@@ -177,7 +177,7 @@ def test_a_forked_child_does_not_leave_the_context_for_another_thread():
             with context:
                 inside.set(), forked.wait()
 
-        context = EmulatedBackend().backend.current()
+        context = EmulatedBackend().current()
         pops, inside, forked = [], threading.Event(), threading.Event()
         context.driver.pop = lambda: pops.append(None)
         threading.Thread(target=stay).start(), inside.wait()

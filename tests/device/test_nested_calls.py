@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SI
 
 
 def frees_on_a_borrowed_stream(gpu, table):
-    context, stream = gpu.backend.current(), gpu.create_stream()
+    context, stream = gpu.current(), gpu.create_stream()
     results = [table.shared(random(KiB), stream=stream.ptr) for _ in range(4)]
     table.clear()
 
@@ -65,11 +65,11 @@ def eviction_under_a_limit_of_zero(gpu, table):
     [lru] = store_of(table).lrus.values()
     [extent, _] = next(iter(store_of(table).entries)).owned
     store_of(table).limit = parse_size(0, "limit")
-    return lambda: lru._remember(extent, 0), lambda keep=(x, y): lru.shrink(0)
+    return lambda: lru.remember_ghost(extent, 0), lambda keep=(x, y): lru.shrink(0)
 
 
 def allocation_by_a_library(gpu, table):
-    scope = Scope(gpu.backend, store_of(table).resource_in(gpu.backend.current()))
+    scope = Scope(gpu, store_of(table).resource_in(gpu.current()))
     leases = [scope.lend(KiB) for _ in range(3)]
     leases.clear()
     return lambda: scope.lend(KiB), scope.close

@@ -37,7 +37,7 @@ def test_the_rows_of_one_line_add_up_and_others_stay_apart():
     assert combine() == []
 
 
-def test_a_sum_has_the_reason_for_most_of_its_unspared_bytes():
+def test_a_sum_has_the_reason_for_most_of_its_unsaved_bytes():
     first = row(reason=Reason.FIRST, nbytes=101 * MiB, bytes_spared=98 * MiB)
     new = row(reason=Reason.NEW, bytes_spared=0)
     assert combine([row(), new], [first])[0]["reason"] == Reason.FIRST.value[0]
@@ -84,7 +84,7 @@ def test_the_text_has_both_lines_the_figures_the_reason_and_the_remedy():
     rows = [row(inner, Reason.CHANGED, caller="/app/train.py:7"), row(None, seconds=2e-5)]
     assert format_transfers(rows).splitlines() == [
         "Transfers by line, slowest first",
-        "      time  calls     size   spared  copy          line",
+        "      time  calls     size    saved  copy          line",
         "  250.0 ms      2  2.0 MiB  1.0 MiB  torch upload  "
         "app/train.py:7, through accelerate/hooks.py:350",
         "      reason: changed between uploads",

@@ -55,4 +55,5 @@ def hooked_cupy(stock_calls, emulator, fresh_traffic):
         hook = Hook(lambda: table, ["cupy"])
         hook.state.start()
         yield table
+        stop_interposer()
         hook.remove()

@@ -37,7 +37,7 @@ def read(ptr, like):
 # PyTorch's CPU build cannot reach a driver, so a mode makes the copy that `cuda` would.
 TORCH = """
 import torch
-from memotable.hook import torch as adapter
+from memotable.libraries.torch import hook as adapter
 
 adapter.require_cuda = lambda torch: None
 cu.start()
@@ -122,7 +122,7 @@ def test_an_array_and_its_start_are_not_taken_for_a_refilled_buffer():
     """)
 
 
-@pytest.mark.parametrize("flaw", ["fill_bytes", "count_uncached", "traffic.line"])
+@pytest.mark.parametrize("flaw", ["fill_bytes", "count_uncached", "traffic.call_site"])
 def test_an_error_of_ours_never_reaches_the_program(flaw):
     run_with_torch(f"""
         from memotable.hook import naming

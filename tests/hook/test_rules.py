@@ -50,6 +50,7 @@ def test_many_separate_arrays_all_hit_in_their_third_pass(table):
     assert (table.stats().hits, reasons()) == (200, [Reason.FIRST.value[0]])
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(("mib", "taken"), [(1, 1), (16, 5)])
 def test_a_refilled_buffer_gets_no_entry_and_if_small_stays_with_the_library(table, mib, taken):
     x = random(mib * MiB)

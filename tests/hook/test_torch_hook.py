@@ -187,7 +187,8 @@ def test_a_read_only_array_is_warned_of_as_it_would_have_been(name, action):
     code = """
         import sys, warnings
         import numpy, memotable, torch
-        from memotable.hook import Hook, torch as adapter
+        from memotable.hook import Hook
+        from memotable.libraries.torch import hook as adapter
 
         name, action, device = sys.argv[1:]
         adapter.require_cuda = id
@@ -542,7 +543,8 @@ def test_all_that_works_too_when_pytorch_is_imported_under_the_hook():
     code = """
         import sys, warnings
         import memotable
-        from memotable.hook import Hook, rules, start_interposer, torch as adapter
+        from memotable.hook import Hook, rules, start_interposer
+        from memotable.libraries.torch import hook as adapter
 
         rules.hashing_pays, adapter.require_cuda = lambda nbytes: True, id
         hook, on_gpu = Hook(memotable.default_table, ["torch"]), sys.argv[1] == "cuda"

@@ -107,7 +107,7 @@ def test_a_resource_serves_every_allocation_of_its_table(backend, resource):
         a[0] += 1
         patched, cast = table.shared(a), table.shared(a[::2], dtype=np.int64)
         assert (tracked.allocations, tracked.current_bytes) == (4, 4 * MiB)
-        assert set(tracked._ledger.out) == set(map(pointer, (shared, private, patched, cast)))
+        assert set(tracked._live_blocks.out) == set(map(pointer, (shared, private, patched, cast)))
         assert np.array_equal(host(patched), a)
         assert np.array_equal(host(private), host(shared))
         del shared, private, patched, cast

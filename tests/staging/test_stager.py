@@ -14,11 +14,12 @@ from transfer_support import break_call
 import memotable
 from memotable import download, upload
 from memotable._native import loader, tuning
-from memotable.copy.staging import plain, rings, stager
+from memotable.copy.staging import plain, stager
 from memotable.host.image import Image
 from memotable.host.memory import extent
 
 native = pytest.mark.native
+SMALL, LARGE = 8 * MiB, 32 * MiB  # The sizes of the rings.
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +82,7 @@ def test_an_element_that_is_too_large_to_hash_in_a_ring(emulator):
     x = random(45 * MiB).view(f"V{9 * MiB}")[::4]
     with memotable.MemoTable(backend=emulator, validate="paranoid") as table:
         assert [table.shared(x).tobytes() == x.tobytes() for _ in range(2)] == [True, True]
-    assert emulator.driver.ring_bytes() <= rings.LARGE
+    assert emulator.driver.ring_bytes() <= LARGE
 
 
 def test_digests_work_if_xxhash_exports_nothing():
@@ -145,7 +146,7 @@ def test_the_rings_of_a_destroyed_context_are_let_go(emulator):
     for _ in range(3):
         with emulator.use_context(context := emulator.create_context()):
             assert same(upload(x, backend=emulator), x)
-            assert emulator.driver.ring_bytes() == rings.SMALL
+            assert emulator.driver.ring_bytes() == SMALL
         emulator.destroy_context(context)
 
 
@@ -158,7 +159,7 @@ def test_a_failed_copy_leaves_its_ring_usable(emulator, monkeypatch, call):
         with pytest.raises(memotable.BackendError, match="out of order"):
             download(upload(x, backend=emulator))
     assert same(upload(x, stream=emulator.create_stream()), x)
-    assert emulator.driver.ring_bytes() == rings.LARGE
+    assert emulator.driver.ring_bytes() == LARGE
 
 
 @native
@@ -205,7 +206,6 @@ def test_interrupts_at_any_moment_lose_no_ring():
         import random, signal
         import numpy as np
         import memotable
-        from memotable.copy.staging.rings import LARGE, SMALL
 
         def interrupt(*_):
             if armed:
@@ -225,7 +225,7 @@ def test_interrupts_at_any_moment_lose_no_ring():
                 armed, interrupts = False, interrupts + 1
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert np.array_equal(memotable.download(memotable.upload(x, d)), x)
-        assert memotable.default_table().backend.driver.ring_bytes() <= SMALL + LARGE
+        assert memotable.default_table().backend.driver.ring_bytes() <= 40 << 20
     """)
     assert done.returncode == 0, done.stderr
 

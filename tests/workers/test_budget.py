@@ -87,7 +87,7 @@ def emulate(*lines):
     setup = "backends._named['emulated'] = emulator = EmulatedBackend('32MiB', devices=2)"
     return f"""
         if sys.argv[1:]:
-            from memotable import backends
+            from memotable.cuda import backends
             from memotable.testing import EmulatedBackend
             {"; ".join([setup, *lines])}
     """

@@ -97,7 +97,8 @@ def test_threads_of_several_workers_take_records_at_once_and_none_is_lost(run):
         import memotable.hook
         from memotable.diagnostics.traffic import traffic
         def copy(n):
-            exec(compile("traffic.call_site('jax', 'download').add(1024, 0, 0, None)", f"{n}", "exec"))
+            code = "traffic.call_site('jax', 'download').add(1024, 0, 0, None)"
+            exec(compile(code, f"{n}", "exec"))
         def work(_):
             with ThreadPoolExecutor(4) as threads:
                 list(threads.map(copy, range(1024)))

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from memotable.concurrency.cleanup import warn_from_cleanup
 from memotable.concurrency.interrupts import always
 from memotable.concurrency.reaper import reaper
 from memotable.copy.chunks.block_pool import BlockPool
@@ -20,7 +21,7 @@ from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
 from memotable.detect.registry import registry
-from memotable.errors import BackendError, UnsupportedArrayError, warn_from_cleanup
+from memotable.errors import BackendError, UnsupportedArrayError
 from memotable.libraries.inputs import unmasked
 from memotable.memory.resources.base import attach, backend_under
 from memotable.memory.resources.sources import default_resource

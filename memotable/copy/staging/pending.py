@@ -3,13 +3,14 @@
 import weakref
 from collections.abc import Callable
 
+from memotable.concurrency.cleanup import leaked
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.concurrency.locks import Rank, ranked_lock
 from memotable.concurrency.reaper import reaper
 from memotable.copy.staging.pins import PinnedRef
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
-from memotable.errors import BackendError, leaked
+from memotable.errors import BackendError
 from memotable.host import Array, Span
 from memotable.host.memory import extent, overlap
 from memotable.libraries.inputs import keep_memory

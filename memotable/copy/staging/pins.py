@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from memotable.concurrency.cleanup import leaked, warn_from_cleanup
 from memotable.concurrency.locks import (
     Rank,
     is_held_here,
@@ -14,7 +15,7 @@ from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Driver
 from memotable.detect.registry import registry
-from memotable.errors import BackendError, leaked, warn_from_cleanup
+from memotable.errors import BackendError
 from memotable.host import Array, Span
 from memotable.host.mappings import backing
 from memotable.host.memory import extent, overlap, subtract

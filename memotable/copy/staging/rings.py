@@ -6,17 +6,16 @@ A ring serves one copy at a time, and one stream until its copies have ended.
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from memotable.cuda.driver import RING_SIZES, Driver
+from memotable._native import loader
+from memotable.cuda.driver import Driver
 
 if TYPE_CHECKING:
     from memotable._native.engine import Ring
 
-SMALL, LARGE = RING_SIZES[0], RING_SIZES[-1]
 
-
-def candidates(driver: Driver, nbytes: int) -> Iterator["Ring"]:
-    """The current context's rings, in the order in which a copy of that size should try them."""
-    first = 0 if nbytes <= SMALL else RING_SIZES.index(LARGE)
-    for attempt in range(len(RING_SIZES)):
-        if (ring := driver.ring((first + attempt) % len(RING_SIZES))) is not None:
+def candidates(driver: Driver, nbytes: int, is_download: bool = False) -> Iterator["Ring"]:
+    """The current context's rings, in the order in which a copy should try them."""
+    engine = loader.engine()
+    for attempt in range(engine.RING_COUNT):
+        if (ring := driver.ring(engine.ring_index(is_download, nbytes, attempt))) is not None:
             yield ring

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from memotable._native import loader, tuning
 from memotable.copy.staging import plain
 from memotable.copy.staging.direct import copy_pinned
-from memotable.copy.staging.rings import LARGE, SMALL, candidates
+from memotable.copy.staging.rings import candidates
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.host import Span, native
@@ -31,7 +31,7 @@ def is_small(nbytes: int) -> bool:
 
 def _engine_can_hash(pieces: Sequence[Span]) -> bool:
     """Asking first keeps a copy that every ring would refuse from making them all."""
-    fit = all(stop - start <= SMALL // 4 for start, stop in pieces)
+    fit = all(stop - start <= loader.engine().ring_size(0) // 4 for start, stop in pieces)
     return not pieces or (fit and loader.hash_functions() is not None)
 
 
@@ -93,7 +93,7 @@ def fetch(context: Context, image: Image, ptr: int, stream: Stream) -> None:
             return
     if nbytes > _MAX_PLAIN_BYTES and (described := native.describe(image)):
         # A download wants a large ring, which is too scarce to wait behind other work.
-        job = described, [(0, nbytes, False)], max(nbytes, LARGE), ptr, stream
+        job = described, [(0, nbytes, False)], nbytes, ptr, stream
         choices = tuning.for_download(nbytes, image.plain, False)
         driver.call_relaxed(driver.synchronize_stream, stream.handle)
         if _stage("download", context, *job, choices) is not None:
@@ -128,7 +128,9 @@ def _stage(
     driver = context.driver
     # Unlike a handle, an id cannot come back for another stream.
     job = image, ranges, base, stream.handle, driver.stream_id(stream.handle), choices
-    for ring in candidates(driver, nbytes):
+    for ring in candidates(
+        driver, nbytes, is_download=direction == "download" and image is not None
+    ):
         try:
             result = driver.call_relaxed(getattr(ring, direction), *job)
         except loader.engine().DriverError as error:

@@ -9,7 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from memotable._native import loader
-from memotable.cuda.driver import RING_SIZES, ContextInfo, Event, MemoryModel
+from memotable.cuda.driver import ContextInfo, Event, MemoryModel
 from memotable.cuda.emulator.contexts import EmulatedContexts
 from memotable.cuda.emulator.idle import Listing
 from memotable.cuda.emulator.memory import Device, Heap, Pool
@@ -331,12 +331,16 @@ class EmulatedDriver(EmulatedContexts):
         if (key := (self._current(), index)) not in self._rings:
             with self.relaxed():
                 table = self.engine_table([self.create_event() for _ in range(_RING_EVENTS)])
-                start = self.host_alloc(size := RING_SIZES[index])
+                start = self.host_alloc(size := loader.engine().ring_size(index))
             self._rings.setdefault(key, loader.engine().Ring(start, size, *table))
         return self._rings[key]
 
     def ring_bytes(self) -> int:
-        return sum(RING_SIZES[index] for context, index in list(self._rings) if context.alive)
+        return sum(
+            loader.engine().ring_size(index)
+            for context, index in list(self._rings)
+            if context.alive
+        )
 
     def engine_table(self, events: list[Event]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The operations and the events for a ring. Each method is looked up when it is called."""

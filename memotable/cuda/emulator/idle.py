@@ -1,18 +1,14 @@
 """The emulator's list of idle blocks, which acts as `_native/idle.c` does."""
 
-from typing import TYPE_CHECKING
-
+from memotable.cuda.driver import Driver
 from memotable.cuda.emulator.memory import Pool
 from memotable.cuda.emulator.streams import Context, Event, Scheduler, is_held_here
-
-if TYPE_CHECKING:
-    from memotable.cuda.emulator.driver import EmulatedDriver
 
 
 class Listing:
     """No call comes between a test of its state and a change, so it needs no lock."""
 
-    def __init__(self, driver: "EmulatedDriver", context: Context, pool: Pool, ptr: int) -> None:
+    def __init__(self, driver: Driver, context: Context, pool: Pool, ptr: int) -> None:
         self._driver, self._context, self._pool, self._ptr = driver, context, pool, ptr
         self._fences: tuple[Event, ...] = ()
         self._state = "withdrawn"

@@ -15,7 +15,7 @@ from memotable.copy.synchronous import new_like
 from memotable.cuda.context import Context
 from memotable.cuda.framework import DeviceArray
 from memotable.diagnostics.traffic import Reason
-from memotable.hook import copies
+from memotable.hook import copies, rules
 from memotable.hook.adapter import (
     Adapter,
     UnrecognizedError,
@@ -122,7 +122,8 @@ class CupyAdapter(Adapter):
         if not context.primary:  # CuPy would switch to the primary one.
             raise DeclinedError
         upload.refuse_pinned()
-        if upload.reason is Reason.REFILLED:
+        if upload.reason is Reason.NEW and rules.is_refilled(host):
+            upload.reason = Reason.REFILLED
             raise upload.leave_to_library(None)
         layout, stream = Layout.of(host, dtype, order_for(obj, order)), context.resolve(None)
         result, ptr = new_like(context, layout, stream)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from memotable.concurrency.cleanup import warn_of_leak
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Event
-from memotable.errors import warn_of_leak
 from memotable.memory.allocation import Allocation
 from memotable.memory.recycling import best_fits
 from memotable.memory.resources.base import (

@@ -5,13 +5,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from memotable.concurrency.cleanup import leaked, warn_from_cleanup
 from memotable.concurrency.locks import short_lock
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend, Context
 from memotable.cuda.device import Resource
 from memotable.cuda.driver import Driver, Pool, Stream
 from memotable.cuda.framework import Cap
-from memotable.errors import BackendError, leaked, warn_from_cleanup
+from memotable.errors import BackendError
 from memotable.memory.resources.base import LiveBlocks, OnBackend, check_size
 from memotable.sizes import parse_size
 

@@ -151,7 +151,7 @@ def test_an_array_on_several_jax_devices_has_all_its_shards_counted():
     pytest.importorskip("jax")
     output = run_script("""
         import jax, memotable, numpy as np
-        from memotable.libraries import jax as memory
+        from memotable.libraries.jax import memory
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 4)

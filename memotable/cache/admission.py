@@ -1,0 +1,126 @@
+"""Whether a new extent gets room under the table's limit, and what is evicted to make that."""
+
+import time
+
+from memotable.cache.entry import Entry, Extent
+from memotable.cache.lru import UNBOUNDED, DeviceLRU
+from memotable.concurrency.locks import is_held_here
+from memotable.concurrency.reaper import reaper
+from memotable.cuda.context import Context
+from memotable.errors import OutOfMemoryError
+from memotable.memory import stages
+from memotable.sizes import MiB, format_size
+
+# cuMemGetInfo takes as long as a small copy, so it is asked only after this many bytes.
+_BYTES_PER_LOOK = 16 * MiB
+_ENTRY_TIMEOUT_S = 5.0  # The longest wait for another thread to finish with an entry.
+_MAX_TRIES = 64  # Other threads can take the room that one try has made.
+
+
+class ContendedError(OutOfMemoryError):
+    """Two threads would wait for each other. This one must let go of its entry, and try again."""
+
+
+def reserve(lru: DeviceLRU, extent: Extent, nbytes: int, needed: bool) -> bool:
+    """Count `nbytes` for a new extent. One that is not `needed` may be turned away."""
+    context = extent.entry.context
+    cap = lru.cap(context) if lru.table.caps else UNBOUNDED
+    warm = nbytes <= lru.room_under(cap) or lru.may_displace(extent)
+    if not (warm or needed):
+        lru.remember_ghost(extent, time.monotonic())
+        return False
+    if needed and lru.nbytes + nbytes > cap and lru.shrink(cap - nbytes):
+        reaper.drain()
+    limit = UNBOUNDED if needed else cap  # A cap evicts, but never makes a call fail.
+    if lru.limit is not None:
+        limit = min(limit, lru.capacity())
+    elif nbytes > limit or not _leave_room(lru, context, nbytes, needed):
+        return False
+    if lru.claim(extent, nbytes, limit, warm):
+        return True
+    collected = False
+    for _ in range(_MAX_TRIES if nbytes <= limit else 0):
+        if lru.in_use_bytes() + nbytes <= limit:  # Otherwise evicting would be in vain.
+            lru.shrink(limit - nbytes)
+        elif not needed:
+            return False
+        elif not collected:
+            collected = True
+            stages.collect()
+            context.backend.sweep()
+        elif _await_others(lru, extent.entry):
+            collected = False
+        elif lru.in_use_bytes() + nbytes > limit:  # It is so even with nobody else at work.
+            break
+        if lru.claim(extent, nbytes, limit, warm):
+            reaper.drain()  # What was evicted should be free before more is taken.
+            return True
+    if not needed:
+        return False
+    cause = f"the table's limit is {format_size(limit)}, and it holds {format_size(lru.nbytes)}"
+    raise stages.out_of_memory(context, nbytes, cause)
+
+
+def _await_others(lru: DeviceLRU, own: Entry) -> bool:
+    """Wait for the entries that other threads are working on. They may be idle afterwards."""
+    entries = lru.recent_entries() - {own}
+    try:
+        lru.waiting.add(own)
+        return _await_each(lru, entries, own)
+    finally:
+        lru.waiting.discard(own)
+
+
+def _await_each(lru: DeviceLRU, entries: set[Entry], own: Entry) -> bool:
+    return reaper.may_wait_for_entry() and any(_await(lru, m, own) for m in entries)
+
+
+def _await(lru: DeviceLRU, entry: Entry, own: Entry) -> bool:
+    if entry.busy_range is None or is_held_here(entry.lock):
+        return False
+    if entry in lru.waiting and own.nbytes:
+        raise ContendedError("another thread is waiting for room too")
+    return entry.wait_until_unlocked(_ENTRY_TIMEOUT_S)
+
+
+def _leave_room(lru: DeviceLRU, context: Context, nbytes: int, needed: bool) -> bool:
+    """With no limit, idle extents get half the device at most, and leave a tenth of it free."""
+    device, half = lru.device, lru.device.total // 2
+    if nbytes > half and not needed:
+        return False
+    if nbytes > device.total:  # Evicting would be in vain.
+        return True
+    if device.entry_bytes + nbytes > half:
+        peers = _peers(lru)
+        excess = sum(cache.idle_bytes() for cache in peers) + nbytes - half
+        if stages.evict(peers, excess):
+            reaper.drain()
+    device.unchecked_bytes += nbytes
+    if device.unchecked_bytes < min(_BYTES_PER_LOOK, device.total // 1024):
+        return True
+    if (missing := shortfall(lru, context, nbytes)) > 0:
+        stages.trim(context)  # As in the reclaim stages, pools go before extents.
+        stages.trim_foreign(context)
+        if stages.evict(_peers(lru), shortfall(lru, context, nbytes)):
+            reaper.drain()
+            stages.trim(context)
+            missing = shortfall(lru, context, nbytes)
+    if missing <= 0:
+        device.unchecked_bytes = 0
+    return missing <= 0 or needed
+
+
+def _peers(lru: DeviceLRU) -> list[DeviceLRU]:
+    """A table with a limit has been given its room, and yields only to a failed allocation."""
+    return [c for c in lru.device.caches if isinstance(c, DeviceLRU) and c.limit is None]
+
+
+def shortfall(lru: DeviceLRU, context: Context, nbytes: int) -> int:
+    """How much of the device's last tenth a new extent would take."""
+    device = lru.device
+    missing = device.total // 10 + nbytes - device.note_free(context.driver.mem_info()[0])
+    # Other libraries can take what is idle in our pools, and soon what is pending.
+    if missing > 0:
+        missing -= device.pool.idle_bytes if device.pool is not None else 0
+        missing -= sum(block.nbytes for block in list(device.pending))
+    return missing

@@ -1,0 +1,66 @@
+"""Windows: arrays over an extent's own memory. The caller holds the entry's lock."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from memotable.cache.entry import Extent
+from memotable.cuda.fingerprint import CELL_BYTES
+from memotable.cuda.framework import DeviceArray
+from memotable.host import Span
+from memotable.host.layout import Layout
+
+_ALIGNMENT = 256  # Every shared result starts at a multiple of this.
+_MAX_EXTENT_IN_WINDOWS = 16  # An extent lends no window that is over this many times smaller.
+# Windows are leased in this many cells of an extent, which bounds the number of leases. Each is a
+# whole number of the cells that are fingerprinted.
+_CELLS = 64
+
+
+def can_lend(extent: Extent, span: Span) -> bool:
+    """A window must be aligned, and must not keep far more memory alive than it uses."""
+    (start, stop), allocation = span, extent.allocation
+    aligned = not (allocation.ptr + start - extent.start) % _ALIGNMENT
+    return aligned and extent.stop - extent.start <= _MAX_EXTENT_IN_WINDOWS * (stop - start)
+
+
+def window(extent: Extent, span: Span, layout: Layout) -> DeviceArray:
+    """A read-only window over `span`."""
+    allocation = extent.allocation
+    context, ptr = allocation.context, allocation.ptr + span[0] - extent.start
+    is_whole = extent.windows is None and layout.nbytes == allocation.nbytes
+    lease = allocation.lend() if is_whole else _lease(extent, span)
+    return context.framework.wrap(
+        ptr, layout.shape, layout.dtype, layout.order, lease, context.info.device, False
+    )
+
+
+def _lease(extent: Extent, span: Span) -> object:
+    """The object that an array over `span` must keep alive, once a part has been lent."""
+    if extent.windows is None:
+        whole, earlier = (extent.start, extent.stop), extent.lease()
+        extent.windows = {} if earlier is None else {whole: weakref.ref(earlier)}
+    cell = -(-extent.nbytes // (_CELLS * CELL_BYTES)) * CELL_BYTES
+    start, stop = (
+        span[0] - (span[0] - extent.start) % cell,
+        span[1] + (extent.start - span[1]) % cell,
+    )
+    lease: Any = ref() if (ref := extent.windows.get((start, stop))) is not None else None
+    if lease is None:
+        # An ndarray, as the collector must not see it die in a cycle whose finalizers use it.
+        lease = np.empty(1, object)
+        lease[0] = extent.allocation.lend()
+        extent.windows[start, stop] = weakref.ref(lease)
+    return lease
+
+
+def lent_ranges(extent: Extent) -> list[Span]:
+    """Ranges that cover every window that is still alive."""
+    if extent.lease() is None:
+        extent.windows = None
+        return []
+    if extent.windows is None:
+        return [(extent.start, extent.stop)]
+    extent.windows = {span: ref for span, ref in extent.windows.items() if ref() is not None}
+    return list(extent.windows)
