@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 SETUP = VENV="$(VENV)" $(PYTHON) scripts/setup_venv.py
 RUN = "$(VENV)/bin/python" -m
-SWEEPS = tests/test_interrupts.py tests/device/test_nested_calls.py tests/cache/test_faults.py
+SWEEPS = tests/concurrency/test_interrupts.py tests/concurrency/test_nested_calls.py \
+	tests/cache/test_faults.py
 
 .PHONY: demo test test-sweeps test-install test-kernels soak check-native lint bench gallery gallery-suites
 .NOTPARALLEL:
@@ -28,7 +29,7 @@ test-kernels:
 
 soak:
 	@$(SETUP) test
-	PYTHONPATH=. "$(VENV)/bin/python" tests/soak.py $(ARGS)
+	PYTHONPATH=. "$(VENV)/bin/python" tests/helpers/soak.py $(ARGS)
 
 check-native:
 	$(MAKE) -C tests/native PYTHON="$(PYTHON)" $(ARGS)

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -11,7 +12,7 @@ from memotable.concurrency.reaper import reaper
 from memotable.cuda.backends import get_backend
 from memotable.detect.registry import registry
 from memotable.diagnostics.traffic import traffic
-from memotable.hook import rules
+from memotable.hook import Hook, rules, start_interposer, stop_interposer
 from memotable.testing import EmulatedBackend
 
 # Streams that share one of the driver's queues wait for each other, which `hold` would show.
@@ -105,3 +106,53 @@ def fresh_traffic(monkeypatch):
     traffic.clear()
     yield
     traffic.clear()
+
+
+@pytest.fixture
+def hooking(table, fresh_traffic, hashing_pays):
+    """`with hooking("torch"):` patches that library for `table`, also on the emulator.
+
+    The adapters run against the real libraries: on the GPU, or else on their CPU builds, where the
+    emulator takes any host pointer for a device's.
+    """
+
+    @contextlib.contextmanager
+    def hooking(library):
+        hook = Hook(lambda: table, [library])
+        try:
+            cause = traffic.left_alone.get(library, "")
+            if "the hook supports" in cause or "needs the copy engine" in cause:
+                pytest.skip(f"the adapter is off: {cause}")
+            assert [each.name for each in hook.state.libraries] == [library], traffic.left_alone
+            assert table.backend.name == "emulated" or start_interposer() is None
+            hook.state.start()
+            yield table
+        finally:
+            stop_interposer()
+            hook.remove()
+
+    return hooking
+
+
+@pytest.fixture
+def stock_calls(monkeypatch):
+    """CuPy's own upload cannot run on the emulator, so this stands in for it."""
+    calls = []
+
+    def array(*args, **options):
+        calls.append((args[1:], options))
+        return "left to CuPy"
+
+    monkeypatch.setattr(pytest.importorskip("cupy")._core, "array", array)
+    return calls
+
+
+@pytest.fixture
+def hooked_cupy(stock_calls, emulator, fresh_traffic):
+    """A table on the emulator, which the real `cupy.asarray` uploads through."""
+    with memotable.MemoTable(backend=emulator) as table:
+        hook = Hook(lambda: table, ["cupy"])
+        hook.state.start()
+        yield table
+        stop_interposer()
+        hook.remove()

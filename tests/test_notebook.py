@@ -148,7 +148,7 @@ def test_jax_is_hooked_until_the_extension_is_unloaded(run):
     loop = "x = jax_on_cpu.upload_five_times()\ntable.stats().hits - before, len(table)"
     cell = run(f"%%memotable\n{loop}")
     assert cell.result == "(3, 1)"
-    assert re.search(r"5 +20\.0 MiB +12\.0 MiB +jax upload +tests/jax_on_cpu\.py", cell.text)
+    assert re.search(r"5 +20\.0 MiB +12\.0 MiB +jax upload +\S*helpers/jax_on_cpu\.py", cell.text)
     assert run("%unload_ext memotable\nlen(table)").result == "0"
     assert run(loop).result == "(3, 0)"
 

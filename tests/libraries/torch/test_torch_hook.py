@@ -24,7 +24,7 @@ GPU = not why_no_cuda() and torch.cuda.is_available()
 if not why_no_cuda() and not GPU:
     pytest.skip("this PyTorch cannot use the GPU", allow_module_level=True)
 DEVICE, HOST = ("cuda", "cpu") if GPU else ("cpu:1", "cpu:0")
-PATH = f"{python_path()}:{ROOT}/tests/hook"
+PATH = f"{python_path()}:{ROOT}/tests/libraries/torch"
 EXAMPLES = settings(
     max_examples=100,
     derandomize=True,

@@ -1,4 +1,4 @@
-"""Running Python on the fake libcuda.so.1 in fake_cuda/, whose controls.h lists its controls.
+"""Running Python on the fake libcuda.so.1 in tests/fake_cuda/. Its controls are in controls.h.
 
     run_on_fake_driver('''
         from fake_driver import cu, fake
@@ -21,7 +21,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-SOURCES = Path(__file__).parent / "fake_cuda"
+SOURCES = Path(__file__).parents[1] / "fake_cuda"
 _FLAGS = "-std=gnu11 -D_GNU_SOURCE -O1 -g -pthread -shared -fPIC -fvisibility=hidden"
 _LINK = "-Wl,-Bsymbolic,-soname,libcuda.so.1"
 

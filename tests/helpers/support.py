@@ -17,7 +17,7 @@ import memotable
 from memotable.cuda.backends import get_backend
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def eventually(condition, seconds=10):
 
 def python_path():
     """With this PYTHONPATH, a new interpreter can import all that the tests can."""
-    path = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    path = [str(ROOT), str(ROOT / "tests" / "helpers"), os.environ.get("PYTHONPATH")]
     return os.pathsep.join(filter(None, path))
 
 
