@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(recorder := Recorder(config.getoption("outcomes")))
     if config.getoption("hook"):
-        rules.MIN_BYTES = jax_adapter.SMALLEST = jax_adapter.SMALLEST_UNCACHED = THRESHOLD
+        rules.MIN_BYTES = jax_adapter.MIN_BYTES = jax_adapter.MIN_UNCACHED_BYTES = THRESHOLD
         if (native := loader.extension()) is not None:
             native.set_smallest_copy(THRESHOLD)
         # JAX would keep copies this small: they pay for no compiling, and are worth no wait.

@@ -8,10 +8,10 @@ from types import ModuleType
 from memotable._native import loader
 from memotable._native.cores import core_limit
 from memotable.api import MemoTable, store_of, table_from_environment
-from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.concurrency.locks import new_lock, short_lock
 from memotable.diagnostics.traffic import WHOLE_PROCESS, traffic
 from memotable.hook.adapter import Adapter, UnrecognizedError
+from memotable.hook.fallback import contain
 from memotable.hook.imports import ImportWatcher
 from memotable.hook.state import HookState
 from memotable.libraries.catalog import LIBRARIES
@@ -56,7 +56,7 @@ class Hook:
         except Exception as error:
             if adapter is not None:
                 adapter.remove()
-            reraise_interrupt(error)
+            contain(error)
             traffic.left_alone[library] = _explain(error)
 
     def remove(self) -> None:
@@ -104,7 +104,7 @@ def why_left_alone(library: str) -> str | None:
         finally:
             adapter.remove()
     except Exception as error:
-        reraise_interrupt(error)
+        contain(error)
         return _explain(error)
     return None
 

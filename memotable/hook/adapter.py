@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memotable import tracing
 from memotable._native import loader
-from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.cuda.context import Context
 from memotable.diagnostics.traffic import traffic
 from memotable.hook import rules
+from memotable.hook.fallback import examine
 from memotable.hook.patches import Patches
 from memotable.hook.state import HookState
 from memotable.host import Span
@@ -54,38 +53,6 @@ def require_engine() -> None:
 
 def find_array_owner(source: object) -> tuple[object, Span] | None:
     return owner_of(source) if isinstance(source, np.ndarray) else None
-
-
-def examine(question: Callable[[], T], otherwise: T) -> T:
-    """Ask something about a call. An error of ours must not reach the program."""
-    try:
-        return question()
-    except Exception as error:
-        reraise_interrupt(error)
-        tracing.log("hook", "a call is left to its library after %s", repr(error))
-        return otherwise
-
-
-def guarded(work: Callable[[Callable[[], T]], T], stock: Callable[[], T]) -> T:
-    """Return `work(stock)`. Only an error from `stock` comes out, and that runs at most once."""
-    results: list[T] = []
-    is_called = False
-
-    def call_stock() -> T:
-        nonlocal is_called
-        is_called = True
-        results.append(stock())
-        return results[0]
-
-    try:
-        return work(call_stock)
-    except Exception as error:
-        # A library may give a warning only once, so one that has become an error must come out.
-        if (is_called and not results) or isinstance(error, Warning):
-            raise
-        reraise_interrupt(error)
-        tracing.log("hook", "a call is left to its library after %s", repr(error))
-    return results[0] if results else stock()
 
 
 def is_noticed(nbytes: int) -> bool:

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
 
-from memotable import tracing
 from memotable.cache.calls import fill
 from memotable.cache.counting import count_download, count_uncached
 from memotable.cache.store import Store
-from memotable.concurrency.interrupts import reraise_interrupt
+from memotable.concurrency.interrupts import always
 from memotable.copy.staging import stager
 from memotable.copy.synchronous import send_whole
 from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
 from memotable.diagnostics.traffic import Direction, Reason, traffic
 from memotable.hook import rules
+from memotable.hook.fallback import contain
 from memotable.hook.state import HookedLibrary, HookState
 from memotable.host import Array
 from memotable.host.image import Image
@@ -56,6 +56,16 @@ def in_context(backend: Backend, device: int | None, work: Callable[[Context], T
 def wait(context: Context, stream: Stream) -> None:
     driver = context.driver
     driver.call_relaxed(driver.synchronize_stream, stream.handle)  # Others may be capturing.
+
+
+def on_own_stream(context: Context, queue: Callable[[Stream], object]) -> None:
+    """Have `queue` fill a library's array on memotable's stream, and wait for that.
+
+    The library knows nothing of that stream, and would reuse a dropped result at once. So this
+    waits even if it is interrupted.
+    """
+    with always(lambda: wait(context, context.stream)):
+        queue(context.stream)
 
 
 class Upload:
@@ -166,7 +176,6 @@ def _either(
     except DeclinedError as error:
         why_not = error.reason
     except Exception as error:
-        reraise_interrupt(error)
-        tracing.log("hook", "a copy is left to %s after %s", library.name, repr(error))
+        contain(error)
         why_not = Reason.UNMATCHED
     return leave(library, direction, nbytes, stock, why_not)

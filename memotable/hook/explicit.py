@@ -1,14 +1,14 @@
 """What `memotable.torch.as_tensor` and `memotable.jax.device_put` share."""
 
+import functools
 from typing import Any, NamedTuple
 
 from memotable.api import MemoTable, default_table, store_of
 from memotable.cache.calls import fill
 from memotable.cache.store import Store
-from memotable.concurrency.interrupts import always
 from memotable.cuda.context import Context
 from memotable.errors import MemoTableError
-from memotable.hook.copies import DeclinedError, in_context
+from memotable.hook.copies import DeclinedError, in_context, on_own_stream
 from memotable.host import Array, Span
 from memotable.host.layout import Layout
 from memotable.libraries.inputs import as_host_array, find_owner
@@ -38,12 +38,11 @@ class HostArray(NamedTuple):
         """Fill the dense array at `ptr` through the table."""
 
         def work(context: Context) -> None:
-            if stream is not OWN_STREAM:
-                fill(store, context, *self, layout, ptr, context.resolve(stream))
-                return
-            # The library knows nothing of this stream, and would reuse a dropped result at once.
-            with always(lambda: context.driver.synchronize_stream(context.stream.handle)):
-                fill(store, context, *self, layout, ptr, context.stream)
+            queue = functools.partial(fill, store, context, *self, layout, ptr)
+            if stream is OWN_STREAM:
+                on_own_stream(context, queue)
+            else:
+                queue(context.resolve(stream))
 
         try:
             if layout.nbytes:

@@ -7,14 +7,13 @@ driver meanwhile, `ask` may serve it. `note` then records the call's copies for 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from memotable import tracing
 from memotable._native import loader
 from memotable.cache.calls import fill_bytes
 from memotable.cache.counting import count_download, count_uncached
-from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.cuda.context import Context
 from memotable.cuda.driver import LEGACY, PER_THREAD, Stream
 from memotable.diagnostics.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
+from memotable.hook.fallback import contain
 from memotable.hook.state import HookedLibrary, HookState
 from memotable.host import Span
 
@@ -72,8 +71,7 @@ class UploadListener:
             reason = state.rules.note_cached(owner, nbytes, filled)
             return True, nbytes - filled.sent, reason, context
         except Exception as error:
-            reraise_interrupt(error)
-            tracing.log("hook", "an upload is not cached after %s", repr(error))
+            contain(error)
             return _UNAVAILABLE
 
     def note(self, copied: tuple[int, int, int, float], answer: Answer | None) -> None:
@@ -92,5 +90,4 @@ class UploadListener:
             if not direction and store is not None and library.cap(context) is not None:
                 store.enforce_caps()  # The library's own pool may just have grown.
         except Exception as error:
-            reraise_interrupt(error)
-            tracing.log("hook", "a copy is not counted after %s", repr(error))
+            contain(error)

@@ -5,10 +5,10 @@ from typing import Protocol
 
 from memotable.api import MemoTable, store_of
 from memotable.cache.store import Store
-from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.cuda.context import Context
 from memotable.diagnostics.traffic import traffic
 from memotable.errors import MemoTableError
+from memotable.hook.fallback import contain
 from memotable.hook.rules import Rules
 
 
@@ -51,7 +51,7 @@ class HookState:
         try:
             store = self.store or (self.start() if self.active else None)
         except (MemoTableError, ValueError) as error:
-            reraise_interrupt(error)
+            contain(error)
             traffic.left_alone[library.name] = str(error)
             return None
         return store if store is not None and self.active and not store.closed else None

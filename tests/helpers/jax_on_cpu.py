@@ -15,7 +15,7 @@ from memotable.libraries.jax import hook as adapter
 os.environ["MEMOTABLE_BACKEND"] = "emulated"
 arrays.is_cuda = rules.hashing_pays = lambda _: True
 rules.engine_helps = lambda: True
-adapter.SMALLEST = adapter.SMALLEST_UNCACHED = 1 << 20
+adapter.MIN_BYTES = adapter.MIN_UNCACHED_BYTES = 1 << 20
 adapter.is_ready_within = lambda array, _: array.block_until_ready() is array
 
 

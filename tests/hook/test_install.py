@@ -11,7 +11,7 @@ from support import ROOT, MiB, random, run_python
 import memotable
 from memotable import hook
 from memotable.diagnostics.traffic import traffic
-from memotable.hook.adapter import guarded
+from memotable.hook.fallback import guarded
 from memotable.hook.imports import ImportWatcher
 from memotable.libraries.catalog import LIBRARIES
 from memotable.settings import parse_libraries

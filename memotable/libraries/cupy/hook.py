@@ -19,14 +19,13 @@ from memotable.hook import copies, rules
 from memotable.hook.adapter import (
     Adapter,
     UnrecognizedError,
-    examine,
     find_array_owner,
-    guarded,
     is_noticed,
     require,
     require_version,
 )
 from memotable.hook.copies import DeclinedError, Upload, wait
+from memotable.hook.fallback import examine, guarded
 from memotable.hook.naming import UploadListener
 from memotable.hook.state import HookState
 from memotable.host import Array

@@ -16,19 +16,12 @@ from typing import Any
 import numpy as np
 
 from memotable.cache.store import Store
-from memotable.concurrency.interrupts import always
 from memotable.cuda.context import Context
 from memotable.diagnostics.traffic import Reason, traffic
 from memotable.hook import copies, rules
-from memotable.hook.adapter import (
-    Adapter,
-    UnrecognizedError,
-    examine,
-    guarded,
-    require,
-    require_version,
-)
+from memotable.hook.adapter import Adapter, UnrecognizedError, require, require_version
 from memotable.hook.copies import DeclinedError, Upload, in_context
+from memotable.hook.fallback import examine, guarded
 from memotable.hook.state import HookState
 from memotable.host import Array
 from memotable.host.layout import Layout
@@ -42,7 +35,7 @@ from memotable.sizes import MiB
 
 # Each result takes a run of a small program, which is compiled once for each shape. So a copy must
 # be this large to gain from a hit, and this large to gain from the engine alone.
-SMALLEST, SMALLEST_UNCACHED = 8 * MiB, 256 * MiB
+MIN_BYTES, MIN_UNCACHED_BYTES = 8 * MiB, 256 * MiB
 STOCK_BYTES_PER_S = 9e9
 
 _PACKAGE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
@@ -146,7 +139,7 @@ class JaxAdapter(Adapter):
 
         def wanted(arg: Any) -> bool:
             """A profile also shows the batches that are large, though too small to gain."""
-            return self._is_large(arg, rules.MIN_BYTES if traffic.profiling else SMALLEST)
+            return self._is_large(arg, rules.MIN_BYTES if traffic.profiling else MIN_BYTES)
 
         def get_data(executable: Any, tree: Any, flat: Any, *rest: Any, **options: Any) -> Any:
             data = stock(executable, tree, flat, *rest, **options)
@@ -173,7 +166,7 @@ class JaxAdapter(Adapter):
         marked = self._marked
 
         def choose(shardings: Sequence[Any], layouts: list[Any], args: Sequence[Any]) -> list[int]:
-            least = 0 if traffic.profiling else SMALLEST
+            least = 0 if traffic.profiling else MIN_BYTES
             return [
                 i
                 for i, arg in enumerate(args)
@@ -212,7 +205,7 @@ class JaxAdapter(Adapter):
             guard = src.config.transfer_guard_host_to_device.value
             if guard not in (None, "allow") or not is_plain_dtype(aval.dtype):
                 raise DeclinedError
-            if upload.reason and (host.nbytes < SMALLEST_UNCACHED or not rules.engine_helps()):
+            if upload.reason and (host.nbytes < MIN_UNCACHED_BYTES or not rules.engine_helps()):
                 raise upload.leave_to_library(ordinal_of(sharding))
             form = Layout(host, aval.dtype, "C")
             result = self._budget.zeros(host, aval.dtype, device)
@@ -223,15 +216,14 @@ class JaxAdapter(Adapter):
 
             def work(context: Context) -> None:
                 upload.refuse_pinned()
-                # JAX knows nothing of this stream, and would reuse a dropped result at once.
-                with always(lambda: copies.wait(context, context.stream)):
-                    upload.send(context, form, result.unsafe_buffer_pointer(), context.stream)
+                ptr = result.unsafe_buffer_pointer()
+                copies.on_own_stream(context, partial(upload.send, context, form, ptr))
 
             in_context(upload.store.backend, ordinal_of(sharding), work)
             return src.pxla.batched_device_put(aval, sharding, [result], [device])
 
         def work(stock: Callable[[], Any]) -> Any:
-            if (nbytes := _nbytes(a)) < SMALLEST:
+            if (nbytes := _nbytes(a)) < MIN_BYTES:
                 return copies.leave(self, "upload", nbytes, stock, Reason.SMALL)
             self._budget.note_upload(nbytes)
             return copies.upload(self, self.state, np.asarray(a), ours, stock)
@@ -251,7 +243,7 @@ class JaxAdapter(Adapter):
 
     def _only_narrows(self, a: Array, dtype: Any, options: dict[str, Any]) -> bool:
         src = self._src
-        if a.nbytes < SMALLEST or a.dtype.char not in "dDlLqQ" or not a.dtype.isnative:
+        if a.nbytes < MIN_BYTES or a.dtype.char not in "dDlLqQ" or not a.dtype.isnative:
             return False
         # Stock runs a program on the array, and these check that program's result.
         if src.config.debug_nans.value or src.config.debug_infs.value:

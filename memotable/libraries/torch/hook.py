@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 
 from memotable._native import loader
-from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.cuda.context import Context
 from memotable.hook import rules
 from memotable.hook.adapter import (
     Adapter,
     UnrecognizedError,
-    examine,
     find_array_owner,
     require,
     require_engine,
     require_version,
 )
+from memotable.hook.fallback import contain, examine
 from memotable.hook.naming import UploadListener
 from memotable.hook.state import HookState
 from memotable.host import Array, Span
@@ -86,7 +85,7 @@ class TorchAdapter(Adapter):
         try:
             fraction = self._memory_fraction(device.ordinal)
         except RuntimeError as error:  # A pluggable allocator, such as RMM, has no such limit.
-            reraise_interrupt(error)
+            contain(error)
             self._has_limit = False
             return None
         if fraction >= 1:

@@ -30,8 +30,8 @@ DEVICE = jax.devices()[0]
 def hooked(hooking, monkeypatch):
     if not GPU:
         monkeypatch.setattr(arrays, "is_cuda", lambda device: True)
-    monkeypatch.setattr(adapter, "SMALLEST", MiB)
-    monkeypatch.setattr(adapter, "SMALLEST_UNCACHED", MiB)
+    monkeypatch.setattr(adapter, "MIN_BYTES", MiB)
+    monkeypatch.setattr(adapter, "MIN_UNCACHED_BYTES", MiB)
     monkeypatch.setattr(rules, "engine_helps", lambda: True)
     monkeypatch.setattr(adapter, "is_ready_within", lambda a, _: a.block_until_ready() is a)
     return lambda: hooking("jax")
@@ -224,7 +224,7 @@ def test_jitted_functions_are_not_traced_again_and_keep_their_fast_path(hooked):
 
 
 def test_a_profile_shows_a_jitted_functions_batches_that_are_too_small(hooked, monkeypatch):
-    monkeypatch.setattr(adapter, "SMALLEST", 8 * MiB)
+    monkeypatch.setattr(adapter, "MIN_BYTES", 8 * MiB)
     monkeypatch.setattr(traffic, "profiling", True)
     x, f = random(2 * MiB, "f4"), jax.jit(lambda a: a + 1)
     with hooked():
