@@ -41,6 +41,7 @@ bool copy_begin(Copy *copy) {
     copy->direction = found;
     copy->host = found == TO_DEVICE ? from : to;
     copy->device = found == TO_DEVICE ? to : from;
+    copy->waited_ns = stream_wait_ns;
     copy->began_ns = now_ns();
     return true;
 }
@@ -85,11 +86,11 @@ static Outcome examine(Copy *copy) {
     size_t last = copy->nbytes - 1;
     void *current, *streams;
     int is_capturing;
-    if (copy->nbytes < copy_settings.smallest) return SMALL;
     if (copy->host.kind != PAGEABLE || copy->device.kind != DEVICE) return NOT_PAGEABLE;
     if (cuda.cuCtxGetCurrent(&current) || !current) return UNAVAILABLE_NOW;
     /* This comes first, since most other questions about a stream break its capture. */
     if (cuda.cuStreamIsCapturing(copy->stream, &is_capturing) || is_capturing) return CAPTURED;
+    if (copy->nbytes < copy_settings.smallest) return SMALL;
     if (last >= copy->device.stop - device_of(copy) ||
         cuda_memory_at(device_of(copy) + last).kind != DEVICE)
         return UNAVAILABLE_NOW;
@@ -118,7 +119,7 @@ static void ask_for_huge_pages(uintptr_t start, uintptr_t stop) {
     if (start + HUGE_PAGE < stop) madvise((void *)start, stop - start, MADV_HUGEPAGE);
 }
 
-static bool stage(const Copy *copy) {
+static bool stage(Copy *copy) {
     size_t cores = usable_cores();
     if (cores < 2) return false; /* One thread stages no faster than the driver. */
     JobKind kind = copy->direction == TO_DEVICE ? UPLOAD : DOWNLOAD;
@@ -139,16 +140,24 @@ static bool stage(const Copy *copy) {
                    .tuning = tune(kind, copy->nbytes, true, false, cores)};
         status = ring_run(ring, &job, target);
         ring->in_use = false;
+        copy->fills_new_memory = kind == DOWNLOAD && status == OK && job.has_absent_pages;
     }
     return status == OK;
 }
 
-static Outcome make(const Copy *copy) {
+/* Wait where the driver does. It reads an async upload's source at once. A download waits first, so
+   that it does not hold a ring for as long as the stream's work takes. */
+static bool wait_for_stream(const Copy *copy) {
+    if (copy->direction == TO_DEVICE && !copy->is_synchronous) return true;
+    uint64_t began = now_ns();
+    int result = cuda.cuStreamSynchronize(copy->stream);
+    stream_wait_ns += now_ns() - began;
+    return !result;
+}
+
+static Outcome make(Copy *copy) {
     bool is_upload = copy->direction == TO_DEVICE;
-    /* Wait where the driver does. It reads an async upload's source at once. A download waits
-       first, so that it does not hold a ring for as long as the stream's work takes. */
-    bool waits = copy->is_synchronous || !is_upload;
-    if (waits && cuda.cuStreamSynchronize(copy->stream)) return UNAVAILABLE_NOW;
+    if (!wait_for_stream(copy)) return UNAVAILABLE_NOW;
     Caller *caller = copy_caller;
     bool is_served = is_upload && caller && caller->ask_table && caller->ask_table(caller, copy);
     if (!is_served && !stage(copy)) return UNAVAILABLE_NOW;
@@ -159,12 +168,17 @@ static Outcome make(const Copy *copy) {
 }
 
 bool copy_take(Copy *copy) {
-    if ((copy->outcome = examine(copy)) != STAGED) return false;
+    copy->outcome = examine(copy);
+    bool is_ours = copy->outcome == STAGED;
+    if (!is_ours && (copy->outcome != SMALL || copy->direction == TO_DEVICE)) return false;
     int mode = RELAXED_CAPTURE; /* Our waits must not break a capture on another stream. */
     cuda.cuThreadExchangeStreamCaptureMode(&mode);
-    copy->outcome = make(copy);
+    if (is_ours)
+        copy->outcome = make(copy);
+    else /* The driver would wait too, and a profile must not take that for copying. */
+        wait_for_stream(copy);
     cuda.cuThreadExchangeStreamCaptureMode(&mode);
-    return copy->outcome != UNAVAILABLE_NOW;
+    return copy->outcome == STAGED || copy->outcome == SERVED;
 }
 
 static void count(const Copy *copy) {
@@ -176,11 +190,28 @@ static void count(const Copy *copy) {
     total->calls++;
     total->nbytes += copy->nbytes;
     total->nanoseconds += copy->nanoseconds;
+    total->waited_ns += copy->waited_ns;
+    if (copy->fills_new_memory) total->new_bytes += copy->nbytes;
 }
 
 void copy_end(Copy *copy) {
-    copy->nanoseconds = now_ns() - copy->began_ns;
+    copy->waited_ns = stream_wait_ns - copy->waited_ns;
+    copy->nanoseconds = now_ns() - copy->began_ns - copy->waited_ns;
     count(copy);
+}
+
+static void add_untimed(Direction direction, size_t nbytes) {
+    if (direction == EITHER_WAY || !nbytes) return;
+    Count *total = &copy_settings.counts->by_outcome[direction][UNTIMED];
+    total->calls++;
+    total->nbytes += nbytes;
+}
+
+void count_untimed(const Copy *copy) {
+    Direction direction = copy->direction;
+    if (direction == EITHER_WAY)
+        direction = direction_of(cuda_memory_at(copy->to).kind, cuda_memory_at(copy->from).kind);
+    add_untimed(direction, copy->nbytes);
 }
 
 /* One side of a CUDA_MEMCPY2D or a CUDA_MEMCPY3D. */
@@ -195,9 +226,10 @@ static MemoryKind kind_of(Side side) {
 }
 
 static void count_not_linear(Side to, Side from, size_t nbytes) {
-    if (!is_noticed(nbytes)) return;
     Direction direction = direction_of(kind_of(to), kind_of(from));
-    if (direction != EITHER_WAY)
+    if (!is_noticed(nbytes))
+        add_untimed(direction, nbytes);
+    else if (direction != EITHER_WAY)
         count(&(Copy){.nbytes = nbytes, .direction = direction, .outcome = NOT_LINEAR});
 }
 

@@ -19,6 +19,7 @@ typedef enum {
     CAPTURED,
     NOT_LINEAR,
     UNAVAILABLE_NOW,
+    UNTIMED, /* It was small, and has only been counted. */
     OUTCOME_COUNT
 } Outcome;
 
@@ -31,7 +32,9 @@ typedef struct {
     bool is_synchronous;
 
     Memory host, device;
-    uint64_t stream_id, began_ns, nanoseconds;
+    uint64_t stream_id, began_ns;
+    uint64_t nanoseconds, waited_ns; /* The first leaves out the wait for the stream's work. */
+    bool fills_new_memory;
     Outcome outcome;
 } Copy;
 
@@ -47,7 +50,7 @@ typedef struct Caller {
 extern _Thread_local Caller *copy_caller;
 
 typedef struct {
-    _Atomic uint64_t calls, nbytes, nanoseconds;
+    _Atomic uint64_t calls, nbytes, nanoseconds, waited_ns, new_bytes;
 } Count;
 
 typedef struct {
@@ -58,14 +61,14 @@ typedef struct {
     atomic_size_t smallest; /* A smaller copy is over before a worker could wake. */
     atomic_size_t core_limit;
     atomic_size_t stops; /* Each stop of the interposer forgets the buffers that it has seen. */
-    atomic_bool counts_small_copies;
+    atomic_bool times_small_copies;
     Counts *_Atomic counts; /* These are of the copies that have no caller. */
 } CopySettings;
 
 extern CopySettings copy_settings;
 
 static inline bool is_noticed(size_t nbytes) {
-    return nbytes >= copy_settings.smallest || copy_settings.counts_small_copies;
+    return nbytes >= copy_settings.smallest || copy_settings.times_small_copies;
 }
 
 /* Note an upload, and return whether this thread has lately uploaded other values from the same
@@ -81,6 +84,9 @@ bool copy_take(Copy *copy);
 
 /* Count a copy that has succeeded. */
 void copy_end(Copy *copy);
+
+/* Count a copy that is not `is_noticed`, at the least cost. */
+void count_untimed(const Copy *copy);
 
 /* These count copies that are always the driver's: a CUDA_MEMCPY2D, a CUDA_MEMCPY3D, a batch. */
 void count_2d(const void *shape);

@@ -127,12 +127,16 @@ def stop_interposer() -> None: ...
 def original(name: str, /) -> int:
     """The address of the driver's own function, or 0 if no wrapper has taken its place."""
 
-def count_small_copies(on: bool, /) -> None: ...
+def time_small_copies(on: bool, /) -> None: ...
 def set_smallest_copy(nbytes: int, /) -> None:
     """Take copies from this size, or from 64 bytes. Other libraries' tests have few large ones."""
 
 def counts_address() -> int:
     """Where the copies that are made under no wrapper are counted: see `Counts` in copies.h."""
+
+def counts_as_bytes() -> bytes: ...
+def waited_seconds() -> float:
+    """How long this thread's copies have waited for their streams' earlier work, in all."""
 
 def count_at(address: int, /) -> None:
     """Count them there from now on. That memory must never be freed."""
@@ -182,8 +186,11 @@ class _Listener(Protocol):
         starts with True, the copy has been queued. An exception waits until the library returns.
         """
 
-    def note(self, copied: tuple[int, int, int, float], answer: Any, /) -> None:
-        """Called after the library, with (direction, outcome, bytes, seconds) and that answer."""
+    def note(self, copied: tuple[int, int, int, float, float, int], answer: Any, /) -> None:
+        """Called after the library, with what was copied in one direction, and that answer.
+
+        That is (direction, outcome, bytes, seconds of copying, seconds of waiting, new bytes).
+        """
 
 def call_naming(
     listener: _Listener,
@@ -191,9 +198,13 @@ def call_naming(
     function: Callable[..., _T],
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
+    makes_result: bool = False,
     /,
 ) -> _T:
-    """Call `function`. With None for a source, the listener is not asked."""
+    """Call `function`. With None for a source, the listener is not asked.
+
+    With `makes_result`, its downloads go to memory that it has just allocated.
+    """
 
 def wrap_method(kind: type, name: str, listener: _Listener, fills_self: bool, /) -> None:
     """Make a method that is written in C name `self`, or with `fills_self` its first argument."""

@@ -75,9 +75,11 @@ static atomic_bool is_on;
 
 #define COPY(call, ...)                                                                            \
     Copy copy = {.to = to, .from = from, .nbytes = nbytes, __VA_ARGS__};                           \
-    if (!is_on || !is_noticed(nbytes) || !copy_begin(&copy)) return call;                          \
-    int result = copy_take(&copy) ? 0 : call;                                                      \
-    if (!result) copy_end(&copy);                                                                  \
+    bool is_timed = is_on && is_noticed(nbytes);                                                   \
+    if (is_timed && !copy_begin(&copy)) return call;                                               \
+    int result = is_timed && copy_take(&copy) ? 0 : call;                                          \
+    if (!result && is_timed) copy_end(&copy);                                                      \
+    if (!result && !is_timed && is_on) count_untimed(&copy);                                       \
     return result;
 
 #define SYNC_COPY(name, way, null_stream)                                                          \

@@ -6,6 +6,7 @@
 #include "copies.h"
 #include "interposer.h"
 #include "registrations.h"
+#include "ring.h"
 #include "workers.h"
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -28,8 +29,8 @@ static PyObject *original(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyLong_FromVoidPtr(interposer_original(name));
 }
 
-static PyObject *count_small_copies(PyObject *Py_UNUSED(module), PyObject *flag) {
-    copy_settings.counts_small_copies = flag == Py_True;
+static PyObject *time_small_copies(PyObject *Py_UNUSED(module), PyObject *flag) {
+    copy_settings.times_small_copies = flag == Py_True;
     return Py_NewRef(Py_None);
 }
 
@@ -48,6 +49,14 @@ static PyObject *check_refill(PyObject *Py_UNUSED(module), PyObject *arguments) 
 
 static PyObject *counts_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     return PyLong_FromVoidPtr(copy_settings.counts);
+}
+
+static PyObject *counts_as_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyBytes_FromStringAndSize((const char *)copy_settings.counts, sizeof(Counts));
+}
+
+static PyObject *waited_seconds(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyFloat_FromDouble((double)stream_wait_ns / 1e9);
 }
 
 static PyObject *count_at(PyObject *Py_UNUSED(module), PyObject *address) {
@@ -123,10 +132,12 @@ static PyMethodDef methods[] = {
     {"start_interposer", start, METH_VARARGS, NULL},
     {"stop_interposer", stop, METH_NOARGS, NULL},
     {"original", original, METH_VARARGS, NULL},
-    {"count_small_copies", count_small_copies, METH_O, NULL},
+    {"time_small_copies", time_small_copies, METH_O, NULL},
     {"set_smallest_copy", set_smallest_copy, METH_O, NULL},
     {"is_refilled", check_refill, METH_VARARGS, NULL},
     {"counts_address", counts_address, METH_NOARGS, NULL},
+    {"counts_as_bytes", counts_as_bytes, METH_NOARGS, NULL},
+    {"waited_seconds", waited_seconds, METH_NOARGS, NULL},
     {"count_at", count_at, METH_O, NULL},
     {"start_pin_search", start_pin_search, METH_VARARGS, NULL},
     {"find_pinned", find_pinned, METH_VARARGS, NULL},

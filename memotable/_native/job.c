@@ -1,25 +1,29 @@
 #include "job.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
+#include "pages.h"
 #include "util.h"
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
 
 enum {
     BLOCK = 16 << 10, /* This many bytes stay in the first-level cache between two passes. */
     MAX_SIGNAL_DELAY_US = 50000,
 };
 
+/* Streaming stores are quicker for a thread, and the device is slow to read what is still in a
+   core's own cache. But once the link is the bound, a piece waits a whole ring's time for it, and
+   has by then reached the shared cache, which the device reads quicker than RAM. */
+static bool should_stream(const Job *job, const Piece *piece) {
+    size_t released = job->released, waiting = released - (size_t)(piece - job->pieces);
+    bool waits_for_link = released < job->count && waiting * piece->nbytes <= 2 * job->tuning.batch;
+    return job->tuning.streaming && !waits_for_link;
+}
+
 /* Read a piece of the image into its buffer, into the hash, or into both. The host's memory is read
    only once, so the digest is that of the staged bytes even if another thread is writing. */
 static void read_piece(const Job *job, const Piece *piece, void *hash) {
     const Image *image = job->image;
-    bool streaming = piece->buffer && job->tuning.streaming;
+    bool streaming = piece->buffer && should_stream(job, piece);
     if (!hash && !streaming) {
         image_gather(image, piece->start, piece->nbytes, piece->buffer);
     } else if (image->dense && !hash) {
@@ -52,7 +56,7 @@ static void cast_piece(Job *job, const Piece *piece, void *hash) {
 static void write_piece(const Job *job, const Piece *piece, void *hash) {
     const Image *image = job->image;
     if (hash) job->hasher->update(hash, piece->buffer, piece->nbytes);
-    if (image && image->dense && job->tuning.streaming)
+    if (image && image->dense && job->tuning.streaming && job->has_absent_pages)
         stream_copy(image->address + piece->start, piece->buffer, piece->nbytes);
     else if (image)
         image_scatter(image, piece->start, piece->nbytes, piece->buffer);
@@ -99,20 +103,34 @@ static void do_piece(Job *job, Piece *piece) {
 /* Map one huge page of a download's destination ahead of the pieces. A fault inside a piece would
    hold up the ring while the kernel clears the page. If the call fails, the pieces take the faults.
  */
-static bool prefault_next_page(Job *job) {
+static bool populate_next_page(Job *job, size_t next) {
     const Image *image = job->image;
-    size_t next = job->taken;
-    if (!job->tuning.prefault || job->kind != DOWNLOAD || !image || !image->dense) return false;
-    if (next == job->count) return false;
     uintptr_t start = (uintptr_t)image->address, stop = start + image->nbytes;
     uintptr_t horizon = min(stop, start + job->pieces[next].start + job->tuning.prefault);
-    size_t page = job->prefaulted;
+    size_t page = job->prepared;
     uintptr_t low = (start / HUGE_PAGE + page) * HUGE_PAGE, high = min(low + HUGE_PAGE, stop);
     if (low >= horizon) return false;
-    if (low < start) low = start - start % (size_t)sysconf(_SC_PAGESIZE);
-    if (atomic_compare_exchange_strong(&job->prefaulted, &page, page + 1))
-        madvise((void *)low, high - low, MADV_POPULATE_WRITE);
+    low = max(low, start);
+    if (atomic_compare_exchange_strong(&job->prepared, &page, page + 1))
+        pages_populate((char *)low, high - low);
     return true;
+}
+
+/* Have the disk read one more of an upload's pieces. Faults alone would keep too few reads in
+   flight. */
+static bool read_next_piece_ahead(Job *job, size_t next) {
+    size_t index = job->prepared;
+    if (index >= min(job->count, next + job->tuning.prefault / job->tuning.piece)) return false;
+    const Piece *piece = &job->pieces[index];
+    if (atomic_compare_exchange_strong(&job->prepared, &index, index + 1))
+        pages_read_ahead(job->image->address + piece->start, piece->nbytes);
+    return true;
+}
+
+static bool prepare_absent_pages(Job *job) {
+    size_t next = job->taken;
+    if (!job->has_absent_pages || !job->tuning.prefault || next == job->count) return false;
+    return job->kind == DOWNLOAD ? populate_next_page(job, next) : read_next_piece_ahead(job, next);
 }
 
 static bool do_next_piece(Job *job) {
@@ -130,7 +148,7 @@ static bool do_next_piece(Job *job) {
 static void help(void *argument) {
     Job *job = argument;
     for (uint64_t idle_since = 0; !job->stopped && job->taken < job->count;) {
-        if (prefault_next_page(job) || do_next_piece(job))
+        if (prepare_absent_pages(job) || do_next_piece(job))
             idle_since = 0;
         else if (!spin(&idle_since, job->tuning.spin_us))
             return;
@@ -170,6 +188,11 @@ Status job_begin(Job *job) {
     job->count = cut(job, NULL);
     if (!(job->pieces = calloc(job->count + 1, sizeof(Piece)))) return NO_MEMORY;
     cut(job, job->pieces);
+    if (job->count && job->image && job->image->dense) {
+        const Range *last = &job->ranges[job->range_count - 1];
+        job->has_absent_pages =
+            pages_are_absent(job->image->address + last->start, last->stop - last->start);
+    }
     if (job->image && job->image->casts) fegetenv(&job->float_environment);
     job->next_signal_check = now_us() + tuning->signal_us;
     size_t threads = min(tuning->threads, job->count);

@@ -63,7 +63,8 @@ typedef struct {
     Piece *pieces;
     size_t count, finished;
     atomic_size_t taken, released;
-    atomic_size_t prefaulted; /* This counts huge pages of the image. */
+    bool has_absent_pages;  /* The host's memory is new, or a file that is not cached. */
+    atomic_size_t prepared; /* This counts a download's huge pages, or an upload's pieces. */
     atomic_bool stopped, out_of_memory;
     WorkerGroup *workers;
     unsigned generation;

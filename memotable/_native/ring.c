@@ -13,6 +13,8 @@ typedef struct {
     size_t hashed; /* This many pieces of an upload no longer wait for a hash. */
 } StagedCopy;
 
+_Thread_local uint64_t stream_wait_ns;
+
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         Status status_ = (call);                                                                   \
@@ -174,13 +176,23 @@ static uint64_t free_until(StagedCopy *copy) {
     return copy->hashed < copy->queued ? min(tail, pieces[copy->hashed].position) : tail;
 }
 
+/* Until the link has taken the job's first piece, it is the stream's earlier work that holds it up.
+ */
+static Status wait_for_room(StagedCopy *copy) {
+    bool has_begun = copy->ring->tail > copy->job->pieces->position;
+    uint64_t began = now_ns();
+    Status status = wait_for_oldest_fence(copy->ring);
+    if (!has_begun) stream_wait_ns += now_ns() - began;
+    return status;
+}
+
 static Status upload(StagedCopy *copy) {
     Ring *ring = copy->ring;
     Job *job = copy->job;
     for (;;) {
         job_release(job, pieces_until(job, job->released, free_until(copy) + ring->size));
         if (copy->queued == job->released && ring->pending)
-            TRY(wait_for_oldest_fence(ring));
+            TRY(wait_for_room(copy));
         else
             job_work(job);
         TRY(job_poll(job));

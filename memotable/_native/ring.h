@@ -51,6 +51,9 @@ typedef struct {
     uint64_t stream_key;
 } Target;
 
+/* The time that this thread's copies have spent waiting for earlier work on their streams. */
+extern _Thread_local uint64_t stream_wait_ns;
+
 /* Return OK if `ring_run` will not find the ring UNAVAILABLE for this job. This never waits. */
 Status ring_admit(Ring *ring, const Job *job, Target target);
 

@@ -1,4 +1,4 @@
-/* These were measured with an H200 and 16 cores of an Intel Xeon. */
+/* These were measured with an H100 and an H200, each on 16 cores of an Intel Xeon. */
 #include "tuning.h"
 
 #include "util.h"
@@ -21,12 +21,14 @@ static Tuning common(size_t nbytes, size_t threads, size_t cores) {
 }
 
 static Tuning for_upload(size_t nbytes, bool dense, bool hashed, size_t cores) {
-    size_t threads = nbytes <= MiB ? 8 : hashed || !dense ? 16 : nbytes > 64 * MiB ? 8 : 12;
+    bool is_middling =
+        16 * MiB < nbytes && nbytes <= 64 * MiB; /* It never fills the ring for long. */
+    size_t threads = nbytes <= MiB ? 8 : hashed || !dense || is_middling ? 16 : 12;
     Tuning tuning = common(nbytes, threads, cores);
     /* The hash reads the ring through the cache, and would keep the caller from the driver. */
     if (hashed) tuning.caller_works = cores <= 4;
-    /* Streaming stores are quicker for a thread, but the device reads the cache quicker. */
-    tuning.streaming = !hashed && (nbytes <= 16 * MiB || (dense && cores <= 4));
+    tuning.prefault = 64 * MiB;
+    tuning.streaming = !hashed && (dense || nbytes <= 16 * MiB);
     return tuning;
 }
 
@@ -38,8 +40,11 @@ static Tuning for_download(size_t nbytes, bool dense, bool hashed, size_t cores)
         threads = 8;
     Tuning tuning = common(nbytes, threads, cores);
     if (hashed) tuning.caller_works = cores <= 4;
-    /* The allocator maps an array of this size anew, so it is likely to have no pages yet. */
-    if (!hashed && nbytes >= 32 * MiB && cores > 2) tuning.prefault = 3 * MiB * tuning.threads;
+    /* Smaller arrays have no huge pages, and threads that take the faults do better on small ones.
+     */
+    if (!hashed && nbytes >= 8 * MiB && cores > 2) tuning.prefault = 3 * MiB * tuning.threads;
+    /* This holds only for new memory, which the kernel has just cleared on another core. */
+    tuning.streaming = !hashed && nbytes >= 32 * MiB;
     return tuning;
 }
 

@@ -14,7 +14,7 @@ typedef struct {
     size_t pool_size; /* All jobs together start at most this many workers. */
     size_t spin_us;   /* A worker waits this long for its next piece before it sleeps. */
     size_t signal_us; /* Signal handlers run this often during a job, or never if it is zero. */
-    size_t prefault;  /* Workers map a download's destination this many bytes ahead. */
+    size_t prefault;  /* Workers map or read absent host pages this many bytes ahead. */
     int streaming;    /* Stores bypass the CPU's cache. */
     int caller_works; /* The caller takes pieces too, even when workers have come. */
 } Tuning;

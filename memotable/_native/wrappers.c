@@ -15,8 +15,8 @@ typedef struct {
     PyObject *verdict; /* This is what the listener has answered, if it was asked. */
     PyObject *error;   /* An exception waits here until the library has returned. */
     struct {
-        size_t nbytes;
-        uint64_t nanoseconds;
+        size_t nbytes, new_bytes;
+        uint64_t nanoseconds, waited_ns;
         Outcome outcome;
     } copied[2]; /* The index is the direction. */
 } Scope;
@@ -47,15 +47,19 @@ static void count(Caller *caller, const Copy *copy) {
     Scope *scope = (Scope *)caller;
     scope->copied[copy->direction].nbytes += copy->nbytes;
     scope->copied[copy->direction].nanoseconds += copy->nanoseconds;
+    scope->copied[copy->direction].waited_ns += copy->waited_ns;
+    if (copy->fills_new_memory) scope->copied[copy->direction].new_bytes += copy->nbytes;
     scope->copied[copy->direction].outcome = copy->outcome;
 }
 
 static bool note(const Scope *scope, Direction direction) {
     if (!scope->copied[direction].nbytes) return true;
     PyObject *verdict = direction == TO_DEVICE && scope->verdict ? scope->verdict : Py_None;
-    PyObject *copied = Py_BuildValue("iiKd", direction, scope->copied[direction].outcome,
+    PyObject *copied = Py_BuildValue("iiKddK", direction, scope->copied[direction].outcome,
                                      INTEGER(scope->copied[direction].nbytes),
-                                     (double)scope->copied[direction].nanoseconds / 1e9);
+                                     (double)scope->copied[direction].nanoseconds / 1e9,
+                                     (double)scope->copied[direction].waited_ns / 1e9,
+                                     INTEGER(scope->copied[direction].new_bytes));
     PyObject *reply =
         copied ? PyObject_CallMethodObjArgs(scope->listener, note_name, copied, verdict, NULL)
                : NULL;
@@ -93,10 +97,12 @@ static PyObject *call_in_scope(PyObject *listener, PyObject *source, bool makes_
 
 static PyObject *call_naming(PyObject *Py_UNUSED(module), PyObject *all) {
     PyObject *listener, *source, *function, *arguments, *keywords;
-    if (!PyArg_ParseTuple(all, "OOOO!O!", &listener, &source, &function, &PyTuple_Type, &arguments,
-                          &PyDict_Type, &keywords))
+    int makes_result = false;
+    if (!PyArg_ParseTuple(all, "OOOO!O!|p", &listener, &source, &function, &PyTuple_Type,
+                          &arguments, &PyDict_Type, &keywords, &makes_result))
         return NULL;
-    return call_in_scope(listener, source, false, PyObject_Call, function, arguments, keywords);
+    return call_in_scope(listener, source, makes_result, PyObject_Call, function, arguments,
+                         keywords);
 }
 
 /* A method that is written in C is wrapped in its own definition. Its Python object stays the very

@@ -1,0 +1,14 @@
+/* Host pages that are not in RAM yet: those of a new array, or of a file that is not cached. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Whether some pages in the middle of the range are absent. A wrong guess costs only time. */
+bool pages_are_absent(const char *start, size_t nbytes);
+
+/* Map the pages for writing, in one call instead of a fault for each. It changes no value. */
+void pages_populate(char *start, size_t nbytes);
+
+/* Start reading a mapped file's pages from its disk, without waiting for them. */
+void pages_read_ahead(const char *start, size_t nbytes);
