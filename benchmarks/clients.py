@@ -22,12 +22,21 @@ def _compare(name: str, run: Callable[[], np.ndarray], target: float) -> Iterato
     yield Row(f"{name}, warm", times["hooked"], "stock", times["stock"], target)
 
 
+def _sense(size: int, steps: int, device: int) -> Callable[[], np.ndarray]:
+    """Simulate a scan that skips every third line, and return the function that reconstructs it."""
+    import sigpy.mri
+
+    coils = sigpy.mri.birdcage_maps((32, size, size)).astype(np.complex64)
+    kspace = sigpy.fft(coils * sigpy.shepp_logan((size, size)), axes=(-2, -1)).astype(np.complex64)
+    kspace[:, ::3] = 0
+    options = {"lamda": 0.01, "device": sigpy.Device(device), "max_iter": steps, "show_pbar": False}
+    return lambda: sigpy.to_device(sigpy.mri.app.SenseRecon(kspace, coils, **options).run())
+
+
 def clients() -> Iterator[Row]:
     """opt_einsum and SigPy, which must be installed, with results equal to stock's."""
     from benchmarks.gallery.programs.opt_einsum_power import power_iteration
 
     yield from _compare("opt_einsum", power_iteration(4096, 20, "cupy"), 50)
 
-    from benchmarks.gallery.programs.sigpy_sense import sense
-
-    yield from _compare("SigPy SENSE", sense(512, 30, 0), 4)
+    yield from _compare("SigPy SENSE", _sense(512, 30, 0), 4)

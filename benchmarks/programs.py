@@ -111,7 +111,7 @@ def _offloaded() -> Program:
 
 
 def jax() -> Iterator[Row]:
-    """JAX: a jitted function that is called twelve times with one NumPy array."""
+    """JAX: a jitted function that is called twelve times with one NumPy array, and new arrays."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
@@ -119,6 +119,13 @@ def jax() -> Iterator[Row]:
     yield compare(
         "JAX: jit on 512 MiB, twelve calls", lambda: [int(peak(x, i)) for i in range(12)], 6
     )
+    sources = [row.copy() for row in [*x.reshape(16, -1)] * 4]
+    for name, finish in ("one at a time", jax.block_until_ready), ("all at once", lambda a: a):
+
+        def upload(finish: Any = finish) -> Any:
+            return jax.block_until_ready([finish(jax.device_put(a)) for a in sources])[-1]
+
+        yield compare(f"JAX: 64 new arrays of 32 MiB, {name}", upload, 1)
 
 
 def numba() -> Iterator[Row]:

@@ -65,11 +65,20 @@ def _sorts(a: np.ndarray, source: np.ndarray, target: np.ndarray) -> Iterator[Ro
         sort = functools.partial(memotable.map_chunks, cupy.ndarray.sort, x, y, chunk=CHUNK)
         return Case(sort, equals(expected), lambda: _spoil(y))
 
+    up, down = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    there, back = cupy.empty_like(a), cupy.empty_like(a)
+
+    def duplex() -> None:
+        there.set(source, stream=up)
+        back.get(stream=down, out=target, blocking=False)
+
     sides = {"pinned": (source, target), "pageable": (a, np.empty_like(a))}
-    times = race({"loop": Case(plain)} | {name: ours(*pair) for name, pair in sides.items()})
+    peers = {"loop": Case(plain), "duplex": Case(duplex)}
+    times = race(peers | {name: ours(*pair) for name, pair in sides.items()})
     for name, goal in ("pinned", 10), ("pageable", 6):
         notes = {"late allocations": _late(*sides[name])}
         yield Row(f"chunked sort, {name}", times[name], "CuPy loop", times["loop"], goal, notes)
+    yield Row("chunked sort, pinned", times["pinned"], "both ways", times["duplex"], 0.85)
 
 
 def _late(a: np.ndarray, out: np.ndarray, streams: int = 3) -> int:

@@ -7,41 +7,40 @@ from benchmarks.gallery.trials import Side, Trial
 from memotable.sizes import format_size
 
 FLOOR = 0.97  # No program should run below this share of its stock speed.
-GAIN, GAINERS = 2, 6  # This many programs should be this many times as fast.
+MIN_JUDGED_SECONDS = 1  # An estimate of a saving above this should be within a factor of two.
 
-_ROW = "{:20}{:7}{:>7}{:>9}{:>9}{:>8}{:>12}{:>12}  {:17}{}"
+_ROW = "{:25}{:>7}{:>9}{:>8}{:>8}{:>9}{:>8}{:>8}{:>10}{:>11}{:>11}  {:17}{}"
 HEADING = _ROW.format(
-    "program",
-    "on",
-    "rounds",
-    "stock",
-    "hooked",
-    "ratio",
-    "stock peak",
-    "hooked peak",
-    "results",
-    "",
+    *("program", "rounds", "phase", "hooked", "expert", "process", "hooked"),
+    *("saved", "estimate", "peak", "hooked", "results", ""),
 ).rstrip()
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.3f}x"
 
 
 def row(trial: Trial) -> str:
     program = trial.program
     if trial.failure is not None:
-        return f"{program.name:20}FAILED: {trial.failure.splitlines()[0]}"
+        return f"{program.name:25}FAILED: {trial.failure.splitlines()[0]}"
     if not trial.measured:
-        return f"{program.name:20}skipped: {trial.skipped or 'it has not run'}"
+        return f"{program.name:25}skipped: {trial.skipped or 'it has not run'}"
     sides: tuple[Side, Side] = "stock", "hooked"
     notes = {
         f"BELOW {FLOOR}": trial.ratio < FLOOR,
-        f"{GAIN}x or better": trial.ratio >= GAIN,
         "cannot gain": program.control,
     }
     return _ROW.format(
         program.name,
-        program.needs[0],
         len(trial.of("stock")),
-        *(f"{trial.seconds(side):.2f} s" for side in sides),
-        f"{trial.ratio:.3f}x",
+        f"{trial.phase_seconds('stock'):.2f} s",
+        _times(trial.phase_ratio()),
+        _times(trial.phase_ratio("expert")),
+        f"{trial.seconds('stock'):.2f} s",
+        _times(trial.ratio),
+        f"{trial.seconds_saved:.2f} s",
+        f"{trial.estimate:.2f} s",
         *(
             "unknown" if peak is None else format_size(peak)
             for peak in map(trial.peak_bytes, sides)
@@ -58,22 +57,25 @@ def targets(trials: Sequence[Trial]) -> Iterator[str]:
     for target, misses in (
         ("no result changes", [t for t in measured if t.agreement.verdict == "CHANGED"]),
         (f"none runs below {FLOOR} of stock", [t for t in measured if t.ratio < FLOOR]),
+        ("the estimates are within a factor of two", list(filter(_is_misjudged, measured))),
     ):
         if misses:
             yield f"{target}: MISSED by {', '.join(trial.program.name for trial in misses)}"
         else:
             yield f"{target}: {f'unknown, with {unmeasured} not measured' if unmeasured else 'met'}"
-    gainers = sum(trial.ratio >= GAIN for trial in measured)
-    verdict = "met" if gainers >= GAINERS else "MISSED"
-    yield f"{GAINERS} run at {GAIN}x or better: {verdict}, with {gainers} of {len(measured)}"
+
+
+def _is_misjudged(trial: Trial) -> bool:
+    saved, estimate = trial.seconds_saved, trial.estimate
+    return max(saved, estimate) > MIN_JUDGED_SECONDS and not saved / 2 <= estimate <= saved * 2
 
 
 def explanations(trials: Sequence[Trial]) -> Iterator[str]:
-    """The error of each program that failed, and the profile of each that did not gain."""
+    """The error of each program that failed, and the summary of each other one."""
     for trial in trials:
         if trial.failure is not None:
             yield f"{trial.program.name}: {trial.failure}\n"
-        elif trial.measured and trial.ratio < GAIN:
+        elif trial.measured:
             yield f"{trial.program.name}, at {trial.ratio:.3f}x:\n{trial.profile}\n"
 
 
@@ -84,7 +86,7 @@ def as_data(trial: Trial) -> dict[str, Any]:
         "skipped": trial.skipped,
         "failure": trial.failure,
         "runs": [
-            {"side": run.side, "seconds": run.seconds, "peak_bytes": run.peak_bytes}
+            {name: value for name, value in vars(run).items() if name != "results"}
             for run in trial.runs
         ],
         "profile": trial.profile,

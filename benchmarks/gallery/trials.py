@@ -1,5 +1,6 @@
 """Running each program stock and hooked, in turns."""
 
+import re
 import statistics
 import sys
 import time
@@ -13,9 +14,10 @@ import numpy as np
 from benchmarks.gallery.catalog import Program, why_skipped
 from benchmarks.gallery.memory import PeakMemory, nvml_gauge
 from benchmarks.gallery.processes import ROOT, run_process
+from benchmarks.gallery.programs.job import PHASE
 from benchmarks.gallery.results import Agreement, Arrays, compare
 
-Side: TypeAlias = Literal["warm-up", "stock", "hooked"]
+Side: TypeAlias = Literal["warm-up", "stock", "hooked", "expert"]
 
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -23,6 +25,7 @@ _ENVIRONMENT = {
     "XLA_FLAGS": "--xla_gpu_autotune_level=0",
 }
 _ERROR_LINES = 15
+_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Settings:
 class Run:
     side: Side
     seconds: float
+    phase_seconds: float
     peak_bytes: int | None
     results: Arrays
 
@@ -62,6 +66,23 @@ class Trial:
     def seconds(self, side: Side) -> float:
         return statistics.median(run.seconds for run in self.of(side))
 
+    def phase_seconds(self, side: Side) -> float:
+        return statistics.median(run.phase_seconds for run in self.of(side))
+
+    def phase_ratio(self, side: Side = "hooked") -> float | None:
+        seconds = self.phase_seconds(side) if self.of(side) else 0
+        return self.phase_seconds("stock") / seconds if seconds else None
+
+    @property
+    def seconds_saved(self) -> float:
+        return self.phase_seconds("stock") - self.phase_seconds("hooked")
+
+    @property
+    def estimate(self) -> float:
+        """The seconds that the last hooked run's summary said were saved."""
+        found = re.search(r"time saved: an estimated ([\d.,]+) (\w+)", self.profile)
+        return float(found[1].replace(",", "")) * _UNITS[found[2]] if found else 0
+
     def peak_bytes(self, side: Side) -> int | None:
         peaks = [run.peak_bytes for run in self.of(side) if run.peak_bytes is not None]
         return max(peaks, default=None)
@@ -82,6 +103,7 @@ class Trial:
         if side == "hooked":
             command += ["-m", "memotable", "run", *["--profile"] * settings.profile]
         command += ["-m", self.program.module, str(path), *settings.arguments]
+        command += ["--expert"] * (side == "expert")
         # Left to itself, a JAX that cannot use the GPU would quietly compute on the CPU.
         platforms = "cpu" if "--cpu" in settings.arguments else "cuda,cpu"
         environment = _ENVIRONMENT | {"JAX_PLATFORMS": platforms} | _bytecode_in(folder.parent)
@@ -92,7 +114,8 @@ class Trial:
             self.failure = "\n".join([f"the {side} run {failure or 'wrote no results'}", *lines])
             return
         with np.load(path) as results:
-            self.runs.append(Run(side, seconds, peak.nbytes, dict(results)))
+            arrays = dict(results)
+        self.runs.append(Run(side, seconds, float(arrays.pop(PHASE)), peak.nbytes, arrays))
         if side == "hooked":
             self.profile = "".join(output.partition("memotable: ")[1:]).rstrip()
 
@@ -112,6 +135,8 @@ def take_turns(trials: Sequence[Trial], folder: Path, settings: Settings) -> Ite
             if trial.skipped or trial.failure:
                 continue
             sides: list[Side] = ["stock", "hooked"] if number % 2 else ["hooked", "stock"]
+            if trial.program.has_expert:
+                sides.append("expert")
             if number == 0:
                 sides.insert(0, "warm-up")  # It fills the caches of files and of compiled kernels.
                 out_of_time = "the time ran out" if time.monotonic() > deadline else None

@@ -1,55 +1,78 @@
-"""Diffusers on PyTorch: a PixArt of 0.6 billion weights takes 20 steps under group offloading.
+"""Diffusers on PyTorch: two images of 1024 by 1024, in 20 steps, under `enable_model_cpu_offload`.
 
-It denoises the latents of one image of 512 by 512, with guidance.
+The pipeline has SDXL's shapes, which take 6.9 GB, and random weights. The expert has the room to
+keep it on the device.
 """
 
+import string
 from pathlib import Path
 
 import torch
-from diffusers import DPMSolverMultistepScheduler, PixArtTransformer2DModel
+from diffusers import (
+    AutoencoderKL,
+    EulerDiscreteScheduler,
+    StableDiffusionXLPipeline,
+    UNet2DConditionModel,
+)
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
 from benchmarks.gallery.programs.job import Job, Results, run
 
-GUIDANCE = 4.5
+
+def text_config(width: int, layers: int) -> CLIPTextConfig:
+    sizes = {"hidden_size": width, "projection_dim": width, "intermediate_size": 4 * width}
+    return CLIPTextConfig(num_hidden_layers=layers, num_attention_heads=width // 64, **sizes)
 
 
 def write_checkpoint(job: Job, path: Path) -> None:
-    heads, layers, size = (1, 2, 8) if job.tiny else (16, 28, 64)
+    widths, depths = ((32, 64, 64), (1, 1, 1)) if job.tiny else ((320, 640, 1280), (1, 2, 10))
+    texts = ((64, 2), (64, 2)) if job.tiny else ((768, 12), (1280, 32))
+    words = ["<|startoftext|>", "<|endoftext|>", *(f"{c}</w>" for c in string.ascii_lowercase)]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    tokenizer = CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=77)
     torch.manual_seed(0)
     with torch.device(job.torch_device):
-        model = PixArtTransformer2DModel(
-            num_attention_heads=heads,
-            cross_attention_dim=72 * heads,
-            num_layers=layers,
-            sample_size=size,
-            caption_channels=4096,
+        unet = UNet2DConditionModel(
+            block_out_channels=widths,
+            down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
+            up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
+            transformer_layers_per_block=depths,
+            attention_head_dim=[max(width // 64, 1) for width in widths],
+            cross_attention_dim=texts[0][0] + texts[1][0],
+            use_linear_projection=True,
+            addition_embed_type="text_time",
+            addition_time_embed_dim=256,
+            projection_class_embeddings_input_dim=6 * 256 + texts[1][0],
+            sample_size=8 if job.tiny else 128,
         )
-    model.to("cpu", torch.bfloat16).save_pretrained(path)
+        vae = AutoencoderKL(
+            block_out_channels=(32,) * 4 if job.tiny else (128, 256, 512, 512),
+            down_block_types=["DownEncoderBlock2D"] * 4,
+            up_block_types=["UpDecoderBlock2D"] * 4,
+            layers_per_block=2,
+        )
+        first = CLIPTextModel(text_config(*texts[0]))
+        second = CLIPTextModelWithProjection(text_config(*texts[1]))
+    parts = vae, first, second, tokenizer, tokenizer, unet, EulerDiscreteScheduler()
+    StableDiffusionXLPipeline(*parts).to(dtype=torch.bfloat16).save_pretrained(path)
 
 
 def main(job: Job) -> Results:
-    if not (checkpoint := job.folder / "pixart").exists():
-        write_checkpoint(job, checkpoint)
-    device = torch.device(job.torch_device)
-    model = PixArtTransformer2DModel.from_pretrained(checkpoint, torch_dtype=torch.bfloat16)
-    model.enable_group_offload(device, num_blocks_per_group=1)
-    scheduler = DPMSolverMultistepScheduler()
-    scheduler.set_timesteps(20, device)
-    generator, size = torch.Generator().manual_seed(0), model.config.sample_size
-    captions = torch.randn(2, 120, 4096, generator=generator).to(device, torch.bfloat16)
-    latents = torch.randn(1, 4, size, size, generator=generator).to(device)
-    with torch.no_grad():
-        for timestep in scheduler.timesteps:
-            output = model(
-                latents.repeat(2, 1, 1, 1).bfloat16(),
-                encoder_hidden_states=captions,
-                timestep=timestep.expand(2),
-                added_cond_kwargs={"resolution": None, "aspect_ratio": None},
-            )
-            plain, guided = output.sample[:, :4].float().chunk(2)
-            noise = plain + GUIDANCE * (guided - plain)
-            latents = scheduler.step(noise, timestep, latents).prev_sample
-    return {"latents": latents.cpu()}
+    if not (path := job.folder / "sdxl").exists():
+        write_checkpoint(job, path)
+    pipeline = StableDiffusionXLPipeline.from_pretrained(path, dtype=torch.bfloat16)
+    pipeline.set_progress_bar_config(disable=True)
+    if job.expert or job.cpu:
+        pipeline.to(job.torch_device)
+    else:
+        pipeline.enable_model_cpu_offload()
+
+    def image(seed: int, steps: int) -> object:
+        options = {"generator": torch.Generator().manual_seed(seed), "output_type": "np"}
+        return pipeline("a b c", num_inference_steps=steps, **options).images[0, ::4, ::4]
+
+    with job.phase():
+        return {"images": [image(seed, 2 if job.tiny else 20) for seed in range(2)]}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""JAXopt on JAX: L-BFGS fits a logistic regression of MNIST's size, with the default tolerance."""
+"""JAXopt on JAX: L-BFGS fits a logistic regression of MNIST's size, with the default tolerance.
+
+The expert uploads the data once.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +16,10 @@ def main(job: Job) -> Results:
     data = labelled(samples, features, 10)
     objective = jaxopt.objective.l2_multiclass_logreg
     solver = jaxopt.ScipyMinimize(fun=objective, method="L-BFGS-B")
-    weights, state = solver.run(jnp.zeros((features, 10)), 1 / samples, data)
-    return jax.device_get({"weights": weights, "evaluations": state.num_fun_eval})
+    with job.phase():
+        data = jax.device_put(data) if job.expert else data
+        weights, state = solver.run(jnp.zeros((features, 10)), 1 / samples, data)
+        return jax.device_get({"weights": weights, "evaluations": state.num_fun_eval})
 
 
 if __name__ == "__main__":

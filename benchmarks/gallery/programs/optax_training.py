@@ -38,12 +38,13 @@ def main(job: Job) -> Results:
         for shape in itertools.pairwise([features, 1024, 512, 10])
     ]
     state, losses = OPTIMIZER.init(weights), []
-    for _ in range(10):
-        for start in range(0, samples, batch):
-            rows = slice(start, start + batch)
-            weights, state, loss = step(weights, state, x[rows], y[rows])
-            losses.append(loss)
-    return jax.device_get({"losses": losses, "weights": weights[0]})
+    with job.phase():
+        for _ in range(10):
+            for start in range(0, samples, batch):
+                rows = slice(start, start + batch)
+                weights, state, loss = step(weights, state, x[rows], y[rows])
+                losses.append(loss)
+        return jax.device_get({"losses": losses, "weights": weights[0]})
 
 
 if __name__ == "__main__":

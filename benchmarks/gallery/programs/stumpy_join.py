@@ -11,7 +11,8 @@ def main(job: Job) -> Results:
     rng = np.random.default_rng(0)
     series, reference = (rng.standard_normal(n).cumsum() for n in (readings, references))
     join = stumpy.stump if job.cpu else stumpy.gpu_stump
-    profile = join(series, window, reference, ignore_trivial=False)
+    with job.phase():
+        profile = join(series, window, reference, ignore_trivial=False)
     return {"distances": profile.P_, "neighbors": profile.I_}
 
 

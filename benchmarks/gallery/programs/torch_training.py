@@ -24,14 +24,15 @@ def main(job: Job) -> Results:
     model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(256 * 4 * 4, 10)).to(job.torch_device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     losses = []
-    for _ in range(3):
-        for batch, labels in loader:
-            scores = model(batch.to(job.torch_device))
-            loss = nn.functional.cross_entropy(scores, labels.to(job.torch_device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
+    with job.phase():
+        for _ in range(3):
+            for batch, labels in loader:
+                scores = model(batch.to(job.torch_device))
+                loss = nn.functional.cross_entropy(scores, labels.to(job.torch_device))
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
     weights = nn.utils.parameters_to_vector(model.parameters())
     return {"losses": losses, "weights": weights.detach().cpu()}
 
