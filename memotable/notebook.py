@@ -85,13 +85,14 @@ def _compile(shell: Any, cell: str) -> list[CodeType]:
 def _show(shell: Any, earlier: Report, seconds: float) -> None:
     from IPython.display import display
 
-    from memotable.diagnostics.transfers import describe_time
+    from memotable.diagnostics.transfers import describe_gain
 
     data = report_without_fail().since(earlier).to_dict()
     for row in data["transfers"]:
         row.update({key: _in_cell(shell, row[key]) for key in ("line", "caller") if row[key]})
     if rows := data["transfers"]:
-        print(f"Transfers {describe_time([rows], seconds, 'cell')}.")
+        for line in describe_gain([rows], seconds, "cell"):
+            print(f"{line[0].upper()}{line[1:]}.")
     for library, cause in traffic.left_alone.copy().items():
         print(f"Left {library} alone: {cause}")
     display(Report(json.dumps(data)))

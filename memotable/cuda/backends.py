@@ -8,7 +8,7 @@ from memotable.cuda.context import Backend
 from memotable.cuda.driver import cannot_start
 from memotable.cuda.emulator.backend import EmulatedBackend, backend_of
 from memotable.errors import BackendError
-from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.modules import is_installed, load
 from memotable.settings import default_backend_name
 
@@ -61,8 +61,8 @@ def _start(name: str) -> Backend:
 
 
 def _start_cuda() -> Backend:
-    if not any(map(is_installed, LIBRARIES)):
-        raise ModuleNotFoundError(f"none of {', '.join(LIBRARIES)} is installed")
+    if not any(map(is_installed, ARRAY_LIBRARIES)):
+        raise ModuleNotFoundError(f"none of {', '.join(ARRAY_LIBRARIES)} is installed")
     # CuPy needs this module, which cannot be imported once the main thread has ended.
     importlib.import_module("concurrent.futures.thread")
     from memotable.cuda.libcuda import CudaDriver

@@ -11,7 +11,7 @@ from memotable.cuda.device import Device, in_cupy_pool
 from memotable.cuda.driver import Driver
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.summary import CONTEXT_PARTS
-from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.memory import PoolUsage
 from memotable.memory.block import Block, State
 
@@ -102,7 +102,7 @@ def _record(
     split = {part: sum(context[part] for context in contexts) for part in CONTEXT_PARTS}
     split["pools"] = pooled
     ours = sum(split.values())
-    split |= {f"{library}_pool": 0 for library in LIBRARIES}
+    split |= {f"{library}_pool": 0 for library in ARRAY_LIBRARIES}
     split |= {f"{library}_pool": pool.live + pool.cached for library, pool in foreign.items()}
     # Managed memory can be counted here and yet not be on the device.
     split["other"] = max(total - free - sum(split.values()), 0)

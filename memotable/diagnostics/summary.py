@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.sizes import format_size
 
 Record = Mapping[str, Any]
@@ -14,7 +14,7 @@ PARTS = {
     "detached": "detached arrays",
     "pending": "pending frees",
     "pools": "memotable pools",
-    **{f"{name}_pool": library.pool_title for name, library in LIBRARIES.items()},
+    **{f"{name}_pool": str(library.pool_title) for name, library in ARRAY_LIBRARIES.items()},
     "other": "everything else",
 }
 """The parts of a device's used memory, memotable's first."""

@@ -7,15 +7,16 @@ import ctypes
 import enum
 import os
 import sys
+import time
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 from memotable._native import loader
 from memotable.concurrency.fork import after_fork
 from memotable.libraries.catalog import LIBRARIES
-from memotable.sizes import MiB
 
+T = TypeVar("T")
 Direction: TypeAlias = Literal["upload", "download"]
 _Heading: TypeAlias = tuple[str | None, str | None, str, Direction]  # A row's first four fields.
 _Origin: TypeAlias = Literal["hooked", "installed", "program"]
@@ -24,14 +25,9 @@ WHOLE_PROCESS = "the whole process"  # This is a key of `Traffic.left_alone`.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # `sysconfig` is not safe on threads.
 _MAX_LINES = 4096
 _HOOKED = {"memotable", *LIBRARIES, *(x.distribution.replace("-", "_") for x in LIBRARIES.values())}
-_HELD_UP = 3e-3  # A copy, or each MiB of one, takes a tenth of these seconds unless it must wait.
 _INDEX_ON_DEVICE = (
     "If these are shuffled batches, such as x[indices], upload x once and index it on the device."
 )
-_LOOK_ELSEWHERE = (
-    "Look elsewhere: most of this time probably went to starting CUDA, or to earlier kernels."
-)
-
 _origins: dict[str, _Origin] = {}  # By file name.
 
 
@@ -69,6 +65,16 @@ class Reason(enum.Enum):
     UNMATCHED = "a kind of call whose result memotable cannot match", None
     UNAVAILABLE = "memotable could not make the copy", "Run `memotable doctor`."
 
+    def __init__(self, *_: object) -> None:
+        self.position = len(type(self).__members__)
+
+
+# These explain why an upload did not hit, but give no cause to think that it could be faster.
+NOTHING_TO_GAIN = {
+    each.value[0]
+    for each in (Reason.FIRST, Reason.UNNAMED, Reason.OVERLAPPED, Reason.PINNED, Reason.CAPTURED)
+}
+
 
 # These are in the order of `Direction` and `Outcome` in _native/copies.h.
 DIRECTIONS: tuple[Direction, Direction] = "upload", "download"
@@ -76,9 +82,10 @@ OUTCOMES = (
     *(None, None, Reason.SMALL, Reason.REFILLED),
     *(Reason.PINNED, Reason.CAPTURED, Reason.NOT_LINEAR, Reason.UNAVAILABLE),
 )
+_UNTIMED = len(OUTCOMES)  # One more outcome is for the small copies that were only counted.
 # The interposer counts here the copies that are made under no wrapper, by direction and outcome.
-# Each cell has calls, bytes and nanoseconds.
-DriverCounts: Any = ctypes.c_uint64 * 3 * len(OUTCOMES) * len(DIRECTIONS)
+# Each cell has the fields of `Count` in _native/copies.h.
+DriverCounts: Any = ctypes.c_uint64 * 5 * (len(OUTCOMES) + 1) * len(DIRECTIONS)
 
 
 class Row(TypedDict):
@@ -92,34 +99,72 @@ class Row(TypedDict):
     hits: int
     nbytes: int  # These were asked for, whether or not they were sent.
     bytes_spared: int
-    seconds: float  # The calling thread spent these, waits for its stream included.
+    seconds: float  # The calling thread spent these on copying.
+    seconds_waited: float  # It spent these besides, waiting for the stream's earlier work.
+    seconds_starting: float  # And these, on starting CUDA or the table.
+    bytes_taken: int  # The engine or the table served these, and not the driver or the library.
+    seconds_taken: float  # This is their part of `seconds`.
+    bytes_new: int  # Stock would have put this part of them in new host memory.
     reason: str | None  # This explains most of the bytes that were not saved.
     remedy: str | None
 
 
-class SiteTotals:
-    """The totals of one line and direction. No thread switch can split an update of them."""
+SUMMED = [name for name, kind in Row.__annotations__.items() if kind in (int, float)]
 
-    __slots__ = ("calls", "hits", "nbytes", "reasons", "saved", "seconds")
 
-    def __init__(self) -> None:
-        self.calls = self.hits = self.nbytes = self.saved = 0
-        self.seconds = 0.0
-        self.reasons: dict[Reason, int] = {}
+class SiteTotals(ctypes.Structure):
+    """The totals of one call site and direction, as in `Row`. A worker's lie in shared memory.
 
-    def add(self, nbytes: int, seconds: float, saved: int, reason: Reason | None) -> None:
+    No thread switch can split an update of them.
+    """
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("process", "calls", "hits", "nbytes", "largest")),
+        *((name, ctypes.c_int64) for name in ("bytes_spared", "bytes_taken", "bytes_new")),
+        *((name, ctypes.c_double) for name in ("seconds", "seconds_waited", "seconds_starting")),
+        ("seconds_taken", ctypes.c_double),
+        ("reasons", ctypes.c_int64 * len(Reason)),  # The bytes that each explains.
+    )
+
+    largest: int
+
+    def add(
+        self,
+        nbytes: int,
+        seconds: float,
+        saved: int,
+        reason: Reason | None,
+        is_taken: bool = False,
+        waited: float = 0,
+        new_bytes: int = 0,
+    ) -> None:
+        if traffic.seconds_starting:
+            starting, traffic.seconds_starting = min(traffic.seconds_starting, seconds), 0
+            self.seconds_starting += starting
+            seconds -= starting
         self.calls += 1
-        self.hits += saved == nbytes
         self.nbytes += nbytes
-        self.saved += saved
         self.seconds += seconds
+        if nbytes > self.largest:
+            self.largest = nbytes
+        if saved:
+            self.hits += saved == nbytes
+            self.bytes_spared += saved
+        if waited:
+            self.seconds_waited += waited
+        if is_taken:
+            self.bytes_taken += nbytes
+            self.seconds_taken += seconds
+            self.bytes_new += new_bytes
         if reason is not None:
-            self.reasons[reason] = self.reasons.get(reason, 0) + nbytes - saved
+            self.reasons[reason.position] += nbytes - saved
 
 
 class Traffic:
     def __init__(self) -> None:
         self.profiling = False  # While this is set, small copies are recorded too.
+        # The copy that is under way has spent these on starting CUDA or the table.
+        self.seconds_starting = 0.0
         self._kept: list[object] = []  # Another thread may still be counting in any of these.
         # What the hook has left alone altogether, and why, by the library's name.
         self.left_alone: dict[str, str] = {}
@@ -133,7 +178,14 @@ class Traffic:
     def set_profiling(self, on: bool) -> None:
         self.profiling = on
         if (native := loader.extension()) is not None:
-            native.count_small_copies(on)
+            native.time_small_copies(on)
+
+    def time_start(self, start: Callable[[], T]) -> T:
+        """Return `start()`, whose time must not be taken for that of the copy that needs it."""
+        began = time.perf_counter()
+        result = start()
+        self.seconds_starting += time.perf_counter() - began
+        return result
 
     def driver_counts(self) -> Any:
         native = loader.extension()
@@ -176,25 +228,33 @@ class Traffic:
 
 
 def driver_rows(counts: Any) -> list[Row]:
-    """The large pageable copies in some `DriverCounts`.
+    """The pageable copies that have been timed in some `DriverCounts`.
 
     Pinned ones are left out, since CuPy and JAX make them for calls that have rows of their own.
     """
     rows = []
     for direction, cells in zip(DIRECTIONS, counts, strict=True):
-        line = SiteTotals()
-        for reason, (calls, nbytes, nanoseconds) in zip(OUTCOMES, cells, strict=True):
-            if calls and reason not in (Reason.SMALL, Reason.PINNED):
+        totals = SiteTotals()
+        for reason, (calls, nbytes, copied_ns, waited_ns, new) in zip(
+            OUTCOMES, cells, strict=False
+        ):
+            if calls and reason is not Reason.PINNED:
                 why = reason or (Reason.UNNAMED if direction == "upload" else None)
-                line.add(nbytes, nanoseconds / 1e9, 0, why)
-                line.calls += calls - 1
-        rows += [make_row(None, None, "other", direction, [line])] if line.calls else []
+                totals.add(nbytes, copied_ns / 1e9, 0, why, not reason, waited_ns / 1e9, new)
+                totals.calls += calls - 1
+        rows += [make_row(None, None, "other", direction, [totals])] if totals.calls else []
     return rows
 
 
 def pinned_bytes(counts: Any) -> int:
-    """The size of the large copies in some `DriverCounts` whose host memory was not pageable."""
+    """The size of the timed copies in some `DriverCounts` whose host memory was not pageable."""
     return sum(cells[OUTCOMES.index(Reason.PINNED)][1] for cells in counts)
+
+
+def untimed_copies(counts: Any) -> tuple[int, int]:
+    """The number and the size of the small copies that some `DriverCounts` have only counted."""
+    (up, bytes_up, *_), (down, bytes_down, *_) = (cells[_UNTIMED] for cells in counts)
+    return up + down, bytes_up + bytes_down
 
 
 def _slowest_first(row: Row) -> float:
@@ -206,33 +266,21 @@ def make_row(
     caller: str | None,
     library: str,
     direction: Direction,
-    lines: list[SiteTotals],
+    parts: list[SiteTotals],
 ) -> Row:
-    reasons = {each: sum(line.reasons.get(each, 0) for line in lines) for each in Reason}
+    sums: Any = {name: sum(getattr(part, name) for part in parts) for name in SUMMED}
+    # The gaps of a strided view count against this when they are sent.
+    sums["bytes_spared"] = max(sums["bytes_spared"], 0)
+    reasons = {each: sum(part.reasons[each.position] for part in parts) for each in Reason}
+    # A loop's batches have one size. Other arrays that reuse an address, such as the weights of a
+    # model that is being loaded, are just new.
+    if 4 * sums["nbytes"] < 3 * sums["calls"] * max(part.largest for part in parts):
+        reasons[Reason.FIRST] += reasons.pop(Reason.NEW)
     commonest = max(reasons, key=reasons.__getitem__)
-    calls = sum(line.calls for line in lines)
-    nbytes, seconds = sum(line.nbytes for line in lines), sum(line.seconds for line in lines)
-    # An array's first upload looks new. If as much was cached afterwards, it was not.
-    is_first = calls == 1 or 2 * reasons[Reason.FIRST] >= reasons[Reason.NEW]
-    shown = Reason.FIRST if commonest is Reason.NEW and is_first else commonest
-    reason, remedy = shown.value if reasons[commonest] else (None, None)
-    if reason and seconds > max(calls, nbytes / MiB) * _HELD_UP:
-        remedy = _LOOK_ELSEWHERE
-    return Row(
-        line=place,
-        caller=caller,
-        library=library,
-        direction=direction,
-        calls=calls,
-        hits=sum(line.hits for line in lines),
-        nbytes=nbytes,
-        bytes_spared=max(
-            sum(line.saved for line in lines), 0
-        ),  # Gaps that were sent count against it.
-        seconds=seconds,
-        reason=reason,
-        remedy=remedy,
-    )
+    reason, remedy = commonest.value if reasons[commonest] else (None, None)
+    heading = {"line": place, "caller": caller, "library": library, "direction": direction}
+    row: Row = heading | sums | {"reason": reason, "remedy": remedy}
+    return row
 
 
 def _frames() -> tuple[FrameType | None, FrameType | None]:

@@ -1,18 +1,23 @@
 """The transfers by line, as plain rows: their sums, their differences and their text."""
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
+from memotable.diagnostics.savings import seconds_saved
 from memotable.diagnostics.summary import count, printable, share, short_site
-from memotable.diagnostics.traffic import Row
+from memotable.diagnostics.traffic import NOTHING_TO_GAIN, SUMMED, Reason, Row
 from memotable.sizes import format_size
 
 _WIDTH = 100
+_MIN_SHARE = 0.01  # A row that takes less of the run than this needs no advice.
 _MAX_ROWS = 20
-_HEADINGS = "time", "calls", "size", "saved", "copy", "line"
-_SIDES = ">>>><"  # The last column takes the room that is left.
+_HEADINGS = "time", "calls", "size", "rate", "saved", "copy", "line"
+_SIDES = ">>>>><"  # The last column takes the room that is left.
+
+_NOT_TIMED = {each.value[0] for each in (Reason.PINNED, Reason.CAPTURED, Reason.NOT_LINEAR)}
 
 _Key = tuple[str | None, str | None, str, str]
 
@@ -39,7 +44,7 @@ def since(later: Iterable[Row], earlier: Iterable[Row]) -> list[Row]:
     )
 
 
-def format_transfers(rows: Sequence[Row]) -> str:
+def format_transfers(rows: Sequence[Row], run_seconds: float = 0) -> str:
     """A table of the first rows, at most 100 columns wide, and a line that sums up the rest."""
     if not rows:
         return "No transfers were recorded."
@@ -51,7 +56,7 @@ def format_transfers(rows: Sequence[Row]) -> str:
         columns = zip(figures, _SIDES, widths, strict=False)
         lead = "".join(f"  {cell:{side}{width}}" for cell, side, width in columns) + "  "
         lines += _wrap(place, lead, " " * len(lead))
-        for note in _notes(row) if row else ():
+        for note in _notes(row) if row and could_gain(row, run_seconds) else ():
             lines += _wrap(note, " " * 6, " " * 8)
     if rest:
         nbytes, seconds = sum(row["nbytes"] for row in rest), sum(row["seconds"] for row in rest)
@@ -62,23 +67,51 @@ def format_transfers(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
-def describe_time(processes: Sequence[Sequence[Row]], seconds: float, whole: str) -> str:
-    """The size and the time of each process's transfers together, as a share of `whole`.
+def could_gain(row: Row, run_seconds: float) -> bool:
+    """Whether the row's reason is worth the reader's time."""
+    has_cause = row["reason"] is not None and row["reason"] not in NOTHING_TO_GAIN
+    return has_cause and row["seconds"] >= _MIN_SHARE * run_seconds
 
-    The share is an estimate, since a copy may wait for a kernel, or end after its call returns.
-    """
-    sizes = Counter[str]()
-    for row in chain.from_iterable(processes):
-        sizes[row["direction"]] += row["nbytes"]
-    each = [sum(row["seconds"] for row in rows) for rows in processes]
-    took = format_seconds(sum(each))
-    if len(each) > 1:
-        took += f" in all, and {format_seconds(max(each))} in the busiest process"
-    return (
-        f"({format_size(sizes['upload'])} up, {format_size(sizes['download'])} down) took {took}: "
-        f"an estimated {share(round(max(each) * 1e9), round(seconds * 1e9))} "
-        f"of the {whole}'s {format_seconds(seconds)}"
-    )
+
+def describe_gain(processes: Sequence[Sequence[Row]], seconds: float, whole: str) -> Iterator[str]:
+    """Lines on what the processes have copied and saved, in a run or a cell of that length."""
+    rows = list(chain.from_iterable(processes))
+    yield "copied " + ", and ".join(filter(None, (_moved(rows, way) for way in ("up", "down"))))
+    # Processes copy side by side, so the run is shorter only by what one of them has saved.
+    savings = [saved for each in processes if (saved := seconds_saved(each)) is not None]
+    busiest = max(sum(row["seconds"] for row in each) for each in processes)
+    where = " in the busiest process" if len(processes) > 1 else ""
+    part = share(round(busiest * 1e9), round(seconds * 1e9))
+    took = f"copying took {part} of the {whole}'s {format_seconds(seconds)}{where}"
+    if savings and max(savings) > 0:
+        took = f"time saved: an estimated {format_seconds(max(savings))}; {took}"
+    yield took
+    waits = {
+        "for kernels": sum(row["seconds_waited"] for row in rows),
+        "for CUDA to start": sum(row["seconds_starting"] for row in rows),
+    }
+    notable = [
+        f"{format_seconds(s)} {what}" for what, s in waits.items() if s >= _MIN_SHARE * seconds
+    ]
+    if notable:
+        yield f"those calls also waited {' and '.join(notable)}"
+
+
+def _moved(rows: Sequence[Row], way: str) -> str | None:
+    rows = [row for row in rows if row["direction"].startswith(way)]
+    if not rows:
+        return None
+    total = _sum(rows)
+    took = format_seconds(total["seconds"])
+    return f"{format_size(total['nbytes'])} {way} in {took} ({format_rate(total)})"
+
+
+def format_rate(row: Row) -> str:
+    """A copy that was only queued, as one from pinned memory is, has no rate that we could know."""
+    if row["reason"] in _NOT_TIMED or not row["seconds"]:
+        return "not timed"
+    rate = row["nbytes"] / row["seconds"] / 1e9
+    return f"{rate:,.{0 if rate >= 99.95 else 1 if rate >= 0.995 else 2}f} GB/s"
 
 
 def format_seconds(seconds: float) -> str:
@@ -93,8 +126,8 @@ def _key(row: Row) -> _Key:
 
 def _sum(rows: list[Row]) -> Row:
     total = rows[0].copy()
-    for name in "calls", "hits", "nbytes", "bytes_spared", "seconds":
-        total[name] = sum(row[name] for row in rows)
+    for name in SUMMED:
+        total[name] = sum(row[name] for row in rows)  # type: ignore[literal-required]
     unsaved: Counter[tuple[str | None, str | None]] = Counter()
     for row in rows:
         if row["reason"] is not None:
@@ -105,25 +138,32 @@ def _sum(rows: list[Row]) -> Row:
 
 def _difference(later: Row, earlier: Row) -> Row:
     row = later.copy()
-    for name in "calls", "hits", "nbytes", "bytes_spared", "seconds":
-        row[name] -= earlier[name]
+    for name in SUMMED:
+        row[name] -= earlier[name]  # type: ignore[literal-required]
     if row["bytes_spared"] == row["nbytes"]:
         row["reason"] = row["remedy"] = None
     return row
 
 
 def _cells(row: Row) -> tuple[str, ...]:
-    place = short_site(row["caller"] or row["line"]) if row["line"] else "other lines"
+    place = _place(row["caller"] or row["line"]) if row["line"] else "other lines"
     if row["caller"]:
-        place += f", through {short_site(row['line'])}"
+        place += f", through {_place(row['line'])}"
     return (
         format_seconds(row["seconds"]),
         f"{row['calls']:,}",
         format_size(row["nbytes"]),
+        format_rate(row),
         format_size(row["bytes_spared"]),
         f"{row['library']} {row['direction']}",
         place,
     )
+
+
+def _place(site: str | None) -> str:
+    """A line of an installed package starts with that package's name."""
+    *installed, inside = re.split(r"[/\\](?:site|dist)-packages[/\\]", site or "")
+    return inside if installed else short_site(site)
 
 
 def _notes(row: Row) -> Iterator[str]:

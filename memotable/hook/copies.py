@@ -8,6 +8,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
 
+from memotable._native import loader
 from memotable.cache.calls import fill
 from memotable.cache.counting import count_download, count_uncached
 from memotable.cache.store import Store
@@ -71,15 +72,27 @@ def on_own_stream(context: Context, queue: Callable[[Stream], object]) -> None:
 class Upload:
     """An adapter allocates the result, and calls `send` in the device's primary context."""
 
-    __slots__ = ("_bounds", "_host", "_library", "_owner", "_state", "reason", "saved", "store")
+    __slots__ = (
+        "_bounds",
+        "_host",
+        "_library",
+        "_owner",
+        "_state",
+        "reason",
+        "saved",
+        "store",
+        "waited",
+    )
 
     def __init__(self, library: HookedLibrary, state: HookState, store: Store, host: Array) -> None:
         self._library, self._state, self.store, self._host = library, state, store, host
         self._owner, self._bounds = owner, bounds = owner_of(host)
         self.saved = 0
-        self.reason: Reason | None = None  # Before `send`, this is set if it is not to be cached.
-        if (record := store.owners.get(id(owner))) is None or record() is not owner:
-            self.reason = state.rules.why_uncached(bounds, clip(extent(host), bounds), host.nbytes)
+        self.waited = 0.0  # The adapter adds the seconds that it has spent waiting for kernels.
+        # Before `send`, this is set if it is not to be cached.
+        self.reason = state.rules.why_uncached(
+            owner, bounds, clip(extent(host), bounds), host.nbytes
+        )
 
     def leave_to_library(self, device: int | None) -> DeclinedError:
         """Count an upload that is not to be cached as a miss, and give the error to raise."""
@@ -116,9 +129,9 @@ def upload(
 ) -> T:
     """Return `ours(upload)`, or `stock()` if that declines or fails."""
 
-    def attempt(store: Store) -> tuple[T, int, Reason | None]:
+    def attempt(store: Store) -> tuple[T, int, Reason | None, float]:
         result = ours(copy := Upload(library, state, store, host))
-        return result, copy.saved, copy.reason
+        return result, copy.saved, copy.reason, copy.waited
 
     return _either(library, state, "upload", host.nbytes, attempt, stock)
 
@@ -127,11 +140,23 @@ def download(
     library: HookedLibrary,
     state: HookState,
     nbytes: int,
+    wait_for_source: Callable[[], object],
     ours: Callable[[Store], T],
     stock: Callable[[], T],
 ) -> T:
-    """As `upload`. The adapter calls `fetch`."""
-    return _either(library, state, "download", nbytes, lambda store: (ours(store), 0, None), stock)
+    """As `upload`, to a new array. The adapter calls `fetch`."""
+
+    def attempt(store: Store) -> tuple[T, int, Reason | None, float]:
+        waited = seconds_of(wait_for_source)
+        return ours(store), 0, None, waited
+
+    return _either(library, state, "download", nbytes, attempt, stock)
+
+
+def seconds_of(wait: Callable[[], object]) -> float:
+    began = perf_counter()
+    wait()
+    return perf_counter() - began
 
 
 def fetch(store: Store, context: Context, host: Array, ptr: int, stream: Stream) -> None:
@@ -158,7 +183,7 @@ def _either(
     state: HookState,
     direction: Direction,
     nbytes: int,
-    attempt: Callable[[Store], tuple[T, int, Reason | None]],
+    attempt: Callable[[Store], tuple[T, int, Reason | None, float]],
     stock: Callable[[], T],
 ) -> T:
     if not state.active:
@@ -169,9 +194,13 @@ def _either(
     )
     try:
         if nbytes >= rules.MIN_BYTES and (store := state.open_store(library)) is not None:
-            result, saved, reason = attempt(store)
-            line = traffic.call_site(library.name, direction)
-            line.add(nbytes, perf_counter() - began, saved, reason)
+            engine = None if loader.why_unavailable() else loader.engine()
+            earlier = engine.waited_seconds() if engine else 0
+            result, saved, reason, waited = attempt(store)
+            waited += engine.waited_seconds() - earlier if engine else 0
+            seconds, new_bytes = perf_counter() - began - waited, nbytes * (direction == "download")
+            site = traffic.call_site(library.name, direction)
+            site.add(nbytes, seconds, saved, reason, True, waited, new_bytes)
             return result
     except DeclinedError as error:
         why_not = error.reason

@@ -24,6 +24,8 @@ FindOwner = Callable[[Any], tuple[object, Span] | None]
 # more, and the context that the table has counted it in.
 Answer = tuple[bool, int, Reason | None, Context | None]
 
+Copied = tuple[int, int, int, float, float, int]  # See `_Listener.note` in _native/engine.pyi.
+
 _UNAVAILABLE: Answer = False, 0, Reason.UNAVAILABLE, None
 _UNASKED: Answer = False, 0, None, None
 
@@ -41,11 +43,15 @@ class UploadListener:
         result: T = loader.engine().call_naming(self, source, stock, args, options)
         return result
 
-    def naming_nothing(self, stock: Callable[..., T]) -> Callable[..., T]:
-        """A wrapper that only records the function's copies for the line that calls it."""
-        return lambda *args, **options: loader.engine().call_naming(
-            self, None, stock, args, options
-        )
+    def naming_nothing(
+        self, stock: Callable[..., T], makes_result: bool = False
+    ) -> Callable[..., T]:
+        """A wrapper that only records the function's copies for the line that calls it.
+
+        With `makes_result`, the function downloads only to memory that it has just allocated.
+        """
+        call = loader.engine().call_naming
+        return lambda *args, **options: call(self, None, stock, args, options, makes_result)
 
     def ask(self, source: Any, copy: tuple[int, int, int, int, int]) -> Answer:
         start, nbytes, ptr, handle, stream_id = copy
@@ -55,14 +61,13 @@ class UploadListener:
                 return _UNAVAILABLE
             context = store.backend.current()
             owner, bounds = self._find_owner(source) or (None, (0, 0))
-            record = store.owners.get(id(owner))
             reason: Reason | None = None
             if not context.primary:
                 reason = Reason.UNMATCHED
             elif not bounds[0] <= start <= bounds[1] - nbytes:
                 reason = Reason.UNNAMED if owner is None else Reason.TEMPORARY
-            elif record is None or record() is not owner:
-                reason = state.rules.why_uncached(bounds, (start, start + nbytes), nbytes)
+            else:
+                reason = state.rules.why_uncached(owner, bounds, (start, start + nbytes), nbytes)
             if reason is not None:
                 count_uncached(store, context, nbytes)
                 return False, 0, reason, context
@@ -74,14 +79,14 @@ class UploadListener:
             contain(error)
             return _UNAVAILABLE
 
-    def note(self, copied: tuple[int, int, int, float], answer: Answer | None) -> None:
-        direction, outcome, nbytes, seconds = copied
+    def note(self, copied: Copied, answer: Answer | None) -> None:
+        direction, outcome, nbytes, seconds, waited, new_bytes = copied
         _, saved, reason, context = answer or _UNASKED
         library, store = self._library, self._state.store
         why_left = OUTCOMES[outcome]  # This is None unless the driver has made the copy.
         try:
             line = traffic.call_site(library.name, DIRECTIONS[direction])
-            line.add(nbytes, seconds, saved, why_left or reason)
+            line.add(nbytes, seconds, saved, why_left or reason, not why_left, waited, new_bytes)
             if context is None:
                 if why_left is not None or store is None or store.closed:
                     return
@@ -91,3 +96,10 @@ class UploadListener:
                 store.enforce_caps()  # The library's own pool may just have grown.
         except Exception as error:
             contain(error)
+
+
+class FileListener(UploadListener):
+    """For uploads from a mapped file, which stock would first have read into new memory."""
+
+    def note(self, copied: Copied, answer: Answer | None) -> None:
+        super().note((*copied[:5], copied[2]), answer)

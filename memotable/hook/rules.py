@@ -15,8 +15,11 @@ The interposer keeps the first rule (`_native/copies.c`), and the table the last
 only advice, so threads share it without a lock. Hits are proved by the table.
 """
 
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sized
+
+import numpy as np
 
 from memotable._native import loader
 from memotable._native.cores import usable_cores
@@ -45,14 +48,17 @@ _SAMPLED_WORDS = 16
 
 
 class _Sighting:
-    """What is known of an owner with no entry. It holds no reference to it, not even a weak one.
+    """What is known of an owner with no entry, which this does not keep alive.
 
-    Temporaries reuse addresses, so a repeat must also match a few words of the first view.
+    A repeat must be the same object, and a few words of its first view must be unchanged.
     """
 
-    __slots__ = ("first", "is_mapped", "reached", "sample", "wasted")
+    __slots__ = ("first", "is_mapped", "owner", "reached", "sample", "wasted")
 
-    def __init__(self, view: Span, sample: bytes) -> None:
+    def __init__(self, owner: object, view: Span, sample: bytes) -> None:
+        # NumPy would refuse to resize an array with a weak reference. Only its words can tell.
+        is_resizable = isinstance(owner, np.ndarray) and owner.flags.owndata
+        self.owner = None if is_resizable else weakref.ref(owner)
         self.first, self.sample = view, sample
         self.reached = view  # All its views so far have lain between these addresses.
         self.is_mapped = False  # It is known to be mapped from a file, or shared.
@@ -79,11 +85,13 @@ class Rules:
         self._open: deque[_Account] = deque()
         self._debts: defaultdict[int, float] = defaultdict(float)  # by the size's logarithm
 
-    def why_uncached(self, bounds: Span, view: Span, nbytes: int) -> Reason | None:
-        """For an upload whose owner has no entry: None if it is to get one."""
+    def why_uncached(self, owner: object, bounds: Span, view: Span, nbytes: int) -> Reason | None:
+        """None if the upload is to go through the table: its owner has an entry, or gets one."""
+        if (record := self._store.owners.get(id(owner))) is not None and record() is owner:
+            return None
         if self._open:
             self._close_ended_accounts()
-        sighting, reason = self._look_at(bounds, view)
+        sighting, reason = self._look_at(owner, bounds, view)
         size_class = nbytes.bit_length()
         if debt := self._debts[size_class]:
             self._debts[size_class] = max(debt - REPAID_SHARE * nbytes, 0)
@@ -98,17 +106,18 @@ class Rules:
                 self._store.waste.retract(site, NEW_OR_REWRITTEN, earlier)
         return Reason.NEVER_PAYS if debt else self._why_unwatched(sighting, bounds, nbytes)
 
-    def _look_at(self, bounds: Span, view: Span) -> tuple[_Sighting, Reason | None]:
+    def _look_at(self, owner: object, bounds: Span, view: Span) -> tuple[_Sighting, Reason | None]:
         """The reason is None if the owner has come again."""
         sample, seen, reason = _sample(view), self._sightings.get(bounds), None
-        if seen is None or (view == seen.first and sample != seen.sample):
-            reason = Reason.NEW
-            seen = self._sightings[bounds] = _Sighting(view, sample)
+        is_other = seen is not None and seen.owner is not None and seen.owner() is not owner
+        if seen is None or is_other or (view == seen.first and sample != seen.sample):
+            reason = Reason.FIRST if seen is None else Reason.NEW
+            seen = self._sightings[bounds] = _Sighting(owner, view, sample)
             if len(self._sightings) > _MAX_SIGHTINGS:
                 self._sightings.popitem(last=False)
         elif not overlap(view, seen.reached) and bounds[1] - bounds[0] < LOOPED_OVER:
             seen.reached = min(view[0], seen.reached[0]), max(view[1], seen.reached[1])
-            reason = Reason.NEW
+            reason = Reason.FIRST
         return seen, reason
 
     def _why_unwatched(self, sighting: _Sighting, bounds: Span, nbytes: int) -> Reason | None:

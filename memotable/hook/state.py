@@ -49,7 +49,7 @@ class HookState:
     def open_store(self, library: HookedLibrary) -> Store | None:
         """None if the hook has ended, or its table is closed or cannot be made."""
         try:
-            store = self.store or (self.start() if self.active else None)
+            store = self.store or (traffic.time_start(self.start) if self.active else None)
         except (MemoTableError, ValueError) as error:
             contain(error)
             traffic.left_alone[library.name] = str(error)

@@ -2,7 +2,8 @@
 
 A library's folder has two modules that the rest of the package loads by name:
 
-- `memory.py` has `MEMORY`, which tells the report and `reclaim` what the library holds.
+- `memory.py` has `MEMORY`, which tells the report and `reclaim` what the library holds. A
+  library with no arrays of its own has none.
 - `hook.py` has `ADAPTER`, the class that patches the library for `install`.
 
 Neither imports the library itself. The files beside the folders serve all of them.

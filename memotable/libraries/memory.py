@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.modules import load
 
 HOST = -1  # This stands for a device's number where the memory is the host's.
@@ -121,4 +121,4 @@ class LibraryMemory:
 @functools.cache
 def of_all_libraries() -> tuple[LibraryMemory, ...]:
     """This imports no library and starts none. One that is not in use holds nothing."""
-    return tuple(load(library, "memory").MEMORY for library in LIBRARIES)
+    return tuple(load(library, "memory").MEMORY for library in ARRAY_LIBRARIES)

@@ -30,7 +30,7 @@ def finish(text: str, member: "Member | None", why_unhooked: str | None, seconds
     for line in filter(None, [*summary.lines(), last_word]):
         say(line)
     if run.profile:
-        say(format_transfers(summary.rows), lead="\n")
+        say(format_transfers(summary.rows, seconds), lead="\n")
     _keep_exit_by_interrupt()
 
 

@@ -17,7 +17,7 @@ from memotable.cache.counters import Counters
 from memotable.concurrency.fork import after_fork
 from memotable.concurrency.interrupts import Guard, ignoring
 from memotable.concurrency.locks import short_lock
-from memotable.diagnostics.traffic import DriverCounts, Reason
+from memotable.diagnostics.traffic import DriverCounts, SiteTotals
 
 if sys.platform == "linux":
     import fcntl
@@ -36,16 +36,6 @@ class TableRecord(ctypes.Structure, Counters):
     )
 
 
-class SiteRecord(ctypes.Structure):
-    """The totals of one line and direction. A note says which."""
-
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("process", "calls", "hits", "nbytes", "saved")),
-        ("seconds", ctypes.c_double),
-        ("reasons", ctypes.c_int64 * len(Reason)),
-    )
-
-
 class CountsRecord(ctypes.Structure):
     """What the interposer of one process has counted by itself."""
 
@@ -60,7 +50,7 @@ class _Records(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("counts_used", "incomplete")),
         ("counts", CountsRecord * (1 << 16)),
         ("tables", TableRecord * (1 << 17)),
-        ("lines", SiteRecord * (1 << 18)),
+        ("lines", SiteTotals * (1 << 18)),
     )
 
 
@@ -135,11 +125,11 @@ class Ledger:
         record: TableRecord = self._allocate("tables")[1] or TableRecord()
         return record
 
-    def new_site(self, label: object) -> SiteRecord:
+    def new_site(self, label: object) -> SiteTotals:
         index, record = self._allocate("lines")
         if record is not None:
             self.note("line", [index, label])
-        return record or SiteRecord()
+        return record or SiteTotals()
 
     def new_counts(self, so_far: Any) -> Any:
         record = self._allocate("counts")[1] or CountsRecord()
@@ -189,8 +179,8 @@ class Ledger:
         counts: list[CountsRecord] = self._records.counts[: self._records.counts_used]
         return counts
 
-    def line(self, index: int) -> SiteRecord:
-        record: SiteRecord = self._records.lines[index]
+    def line(self, index: int) -> SiteTotals:
+        record: SiteTotals = self._records.lines[index]
         return record
 
     def notes(self, kind: str) -> Iterator[Any]:

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
 from memotable.diagnostics.summary import count, printable, requests
-from memotable.diagnostics.traffic import Row, pinned_bytes, traffic
-from memotable.diagnostics.transfers import combine, describe_time, format_seconds
+from memotable.diagnostics.traffic import Row, pinned_bytes, traffic, untimed_copies
+from memotable.diagnostics.transfers import combine, could_gain, describe_gain, format_seconds
 from memotable.run.ledger import open_ledger
 from memotable.run.options import Run
-from memotable.run.recording import recorded_rows
+from memotable.run.recording import recorded_counts, recorded_rows
 from memotable.settings import default_backend_name, default_mode
 from memotable.sizes import format_size
 
@@ -35,13 +36,17 @@ class Summary:
         if why_unhooked is not None:
             self._left_alone.add(("the main process", why_unhooked))
         self._unhooked: Counter[str] = Counter()
-        self._pinned = pinned_bytes(traffic.driver_counts())
+        counts = [traffic.driver_counts()]
         if (ledger := self._ledger) is not None:
-            self._pinned += sum(pinned_bytes(record.counts) for record in ledger.counts())
+            counts += [each for _, each in recorded_counts(ledger)]
             counters += [(r.process, r) for r in ledger.tables() if r.process != ledger.process]
             rows += recorded_rows(ledger)
             self._left_alone |= set(map(tuple, ledger.notes("left alone")))
             self._unhooked.update(ledger.notes("unhooked"))
+        self._pinned = sum(map(pinned_bytes, counts))
+        self._small_copies, self._small_bytes = map(
+            sum, zip(*map(untimed_copies, counts), strict=True)
+        )
         self._tables = [each for _, each in counters]
         self._requests = sum(each.hits + each.misses + each.refreshes for each in self._tables)
         self._processes = {process for process, _ in (*counters, *rows)}
@@ -51,15 +56,17 @@ class Summary:
         self.rows = combine(*self._rows.values())
 
     def lines(self) -> Iterator[str]:
+        if self.rows:
+            yield from describe_gain(list(self._rows.values()), self._seconds, "run")
+        if self._pinned:
+            yield f"not timed: {format_size(self._pinned)} copied from or to pinned memory"
+        if self._small_copies:
+            copies = count(self._small_copies, "copy", "copies")
+            yield f"not timed: {format_size(self._small_bytes)} in {copies} under 1 MiB"
         yield self._totals() if self._requests else f"0 hits, 0 misses: {self._why_no_request()}"
         yield from self._coverage()
-        if self.rows:
-            which = "transfers" if self._run.profile else "large transfers"
-            yield f"{which} {describe_time(list(self._rows.values()), self._seconds, 'run')}"
-            if not self._run.profile:
-                yield from self._reasons()
-        if self._pinned:
-            yield f"the driver copied {format_size(self._pinned)} of pinned memory, at full speed"
+        if not self._run.profile:
+            yield from self._reasons()
         for library, cause in sorted(self._left_alone):
             yield f"left {library} alone: {printable(cause)}"
         for cause, number in self._unhooked.items():
@@ -82,17 +89,19 @@ class Summary:
         )
 
     def _why_no_request(self) -> str:
-        if self.rows or self._pinned:
+        if self.rows or self._pinned or self._small_copies:
             return "nothing was cached"
         if default_backend_name() == "emulated":
             return "on the emulated backend there is nothing to hook"
         where = " in the main process" if self._ledger is None else ""
-        return f"no large transfer was seen{where} in {format_seconds(self._seconds)}"
+        if (cause := loader.why_unavailable()) is not None:
+            return f"most copies cannot be seen, as the copy engine is unavailable: {cause}"
+        return f"no transfer was seen{where} in {format_seconds(self._seconds)}"
 
     def _coverage(self) -> Iterator[str]:
         ledger = self._ledger
         if ledger is not None and (workers := self._processes - {_MAIN}):
-            running = sum(map(ledger.is_alive, workers))
+            running = sum(ledger.is_alive(worker) for worker in workers if worker > 0)
             yield (
                 f"this counts {'the main process and ' * (_MAIN in self._processes)}"
                 f"{count(len(workers), 'worker')}{f', {running} still running' * bool(running)}"
@@ -103,7 +112,7 @@ class Summary:
     def _reasons(self) -> Iterator[str]:
         unsaved = Counter[str]()
         for row in self.rows:
-            if row["reason"] is not None:
+            if row["reason"] is not None and could_gain(row, self._seconds):
                 unsaved[row["reason"]] += row["nbytes"] - row["bytes_spared"]
         for reason, nbytes in unsaved.most_common(_MAX_REASONS):
             yield f"not cached: about {format_size(nbytes)}, {reason}"

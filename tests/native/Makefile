@@ -2,7 +2,7 @@
 ROOT = ../..
 OUT = $(ROOT)/build/native
 SOURCES = $(ROOT)/memotable/_native
-CORE = $(addprefix $(SOURCES)/,image.c job.c kernels.c ring.c task.c workers.c)
+CORE = $(addprefix $(SOURCES)/,image.c job.c kernels.c pages.c ring.c task.c workers.c)
 PYTHON ?= python3
 ARM64_CC ?= aarch64-linux-gnu-gcc
 JOBS ?= 2000

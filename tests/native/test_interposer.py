@@ -303,7 +303,7 @@ def test_counts_can_move_and_take_in_small_copies():
     with pytest.raises(ValueError, match="null"):
         engine.count_at(0)
     engine.count_at(ctypes.addressof(elsewhere := Counts()))
-    engine.count_small_copies(True)
+    engine.time_small_copies(True)
     upload(ptr, a[:10])
     engine.stop_interposer()
     upload(ptr, a)

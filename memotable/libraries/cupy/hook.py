@@ -14,7 +14,7 @@ from memotable._native import loader
 from memotable.copy.synchronous import new_like
 from memotable.cuda.context import Context
 from memotable.cuda.framework import DeviceArray
-from memotable.diagnostics.traffic import Reason
+from memotable.diagnostics.traffic import Reason, traffic
 from memotable.hook import copies, rules
 from memotable.hook.adapter import (
     Adapter,
@@ -117,18 +117,19 @@ class CupyAdapter(Adapter):
             raise DeclinedError
         if dtype is not None and not isinstance(obj, np.ndarray) and np.dtype(dtype) != host.dtype:
             raise DeclinedError  # The object would convert itself, in its own way.
-        context = upload.store.backend.current()
+        backend = upload.store.backend
+        context = backend.current() if backend.contexts else traffic.time_start(backend.current)
         if not context.primary:  # CuPy would switch to the primary one.
             raise DeclinedError
         upload.refuse_pinned()
-        if upload.reason is Reason.NEW and rules.is_refilled(host):
+        if upload.reason in (Reason.FIRST, Reason.NEW) and rules.is_refilled(host):
             upload.reason = Reason.REFILLED
             raise upload.leave_to_library(None)
         layout, stream = Layout.of(host, dtype, order_for(obj, order)), context.resolve(None)
         result, ptr = new_like(context, layout, stream)
         upload.send(context, layout, ptr, stream)
         if blocking:
-            wait(context, stream)
+            upload.waited += copies.seconds_of(functools.partial(wait, context, stream))
         return result
 
     def _asarray(

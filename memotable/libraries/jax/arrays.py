@@ -77,9 +77,17 @@ class CompileBudget:
     def __init__(self) -> None:
         self._nbytes: float = FIRST_BUDGET
         self._known: dict[tuple[Any, ...], None] = {}
+        self._uncached: dict[tuple[int, ...], int] = {}  # In bytes, by shape.
 
     def note_upload(self, nbytes: int) -> None:
         self._nbytes += rules.REPAID_SHARE * nbytes
+
+    def pays_for_program(self, host: Array) -> bool:
+        """Note an uncached upload, and say if those of its shape now outweigh one compilation."""
+        if len(self._uncached) >= _PROGRAMS:
+            self._uncached.clear()
+        self._uncached[host.shape] = total = self._uncached.get(host.shape, 0) + host.nbytes
+        return total >= COMPILE_COST
 
     def zeros(self, host: Array, dtype: np.dtype[Any], device: Any) -> Any:
         if (key := (host.shape, dtype, device)) in self._known:
@@ -95,10 +103,9 @@ class CompileBudget:
         return result
 
 
-def is_ready_within(array: Any, seconds: float) -> bool:
+def wait_or_decline(array: Any, seconds: float) -> None:
     deadline = time.perf_counter() + seconds
     while not array.is_ready():
         if time.perf_counter() > deadline:
-            return False
+            raise DeclinedError(Reason.OVERLAPPED)
         time.sleep(_POLL_S)
-    return True

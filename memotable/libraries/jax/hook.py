@@ -28,14 +28,14 @@ from memotable.host.layout import Layout
 from memotable.libraries.jax.arrays import (
     CompileBudget,
     is_plain_dtype,
-    is_ready_within,
     ordinal_of,
+    wait_or_decline,
 )
 from memotable.sizes import MiB
 
 # Each result takes a run of a small program, which is compiled once for each shape. So a copy must
 # be this large to gain from a hit, and this large to gain from the engine alone.
-MIN_BYTES, MIN_UNCACHED_BYTES = 8 * MiB, 256 * MiB
+MIN_BYTES, MIN_UNCACHED_BYTES = 8 * MiB, 16 * MiB
 STOCK_BYTES_PER_S = 9e9
 
 _PACKAGE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
@@ -205,14 +205,15 @@ class JaxAdapter(Adapter):
             guard = src.config.transfer_guard_host_to_device.value
             if guard not in (None, "allow") or not is_plain_dtype(aval.dtype):
                 raise DeclinedError
-            if upload.reason and (host.nbytes < MIN_UNCACHED_BYTES or not rules.engine_helps()):
+            is_worthwhile = host.nbytes >= MIN_UNCACHED_BYTES and rules.engine_helps()
+            if upload.reason and not (is_worthwhile and self._budget.pays_for_program(host)):
                 raise upload.leave_to_library(ordinal_of(sharding))
             form = Layout(host, aval.dtype, "C")
             result = self._budget.zeros(host, aval.dtype, device)
             # The memory is ours once the device has got to it. JAX's own copy need not wait for
             # that, so it is the quicker if the device is busy for longer than it takes.
-            if not is_ready_within(result, host.nbytes / STOCK_BYTES_PER_S):
-                raise DeclinedError(Reason.OVERLAPPED)
+            longest = host.nbytes / STOCK_BYTES_PER_S
+            upload.waited += copies.seconds_of(partial(wait_or_decline, result, longest))
 
             def work(context: Context) -> None:
                 upload.refuse_pinned()
@@ -294,7 +295,9 @@ class JaxAdapter(Adapter):
 
             def work(stock: Callable[[], tuple[Array, bool]]) -> tuple[Array, bool]:
                 ours = partial(self._fetch, array)
-                return copies.download(self, self.state, array.nbytes, ours, stock)
+                return copies.download(
+                    self, self.state, array.nbytes, array.block_until_ready, ours, stock
+                )
 
             return guarded(work, lambda: stock(array))
 
@@ -306,7 +309,7 @@ class JaxAdapter(Adapter):
         if not row_major or guard not in (None, "allow"):
             raise DeclinedError
         host = np.empty(array.shape, array.dtype)
-        ptr = array.block_until_ready().unsafe_buffer_pointer()
+        ptr = array.unsafe_buffer_pointer()
 
         def work(context: Context) -> None:
             copies.fetch(store, context, host, ptr, context.stream)

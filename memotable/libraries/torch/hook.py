@@ -21,12 +21,13 @@ from memotable.hook.adapter import (
     require_version,
 )
 from memotable.hook.fallback import contain, examine
-from memotable.hook.naming import UploadListener
+from memotable.hook.naming import FileListener, UploadListener
 from memotable.hook.state import HookState
 from memotable.host import Array, Span
 from memotable.host.memory import address
 from memotable.libraries.inputs import owner_of, owner_of_storage
 from memotable.libraries.torch import tensors
+from memotable.libraries.torch.checkpoints import MappedLoads
 from memotable.libraries.torch.stand_ins import StandIn, hide_from_compiler
 
 Tensor = Any
@@ -39,6 +40,8 @@ _SEAMS = (
     "_C._is_torch_function_mode_enabled",
     "jit._builtins._register_builtin",
     "overrides.handle_torch_function",
+    "serialization._load",
+    "serialization._open_zipfile_reader",
 )
 
 
@@ -71,6 +74,15 @@ class TorchAdapter(Adapter):
         for name in "as_tensor", "tensor", "asarray":
             self.wrap(torch, name, self._wrap_constructor)
         self.wrap(torch, "from_numpy", self._wrap_from_numpy)
+        # `torch.save` downloads through this.
+        self.wrap(
+            torch.UntypedStorage, "cpu", partial(self._listener.naming_nothing, makes_result=True)
+        )
+        loads = MappedLoads(torch, FileListener(self, self.state, self._find_owner))
+        self.wrap(torch.serialization._open_zipfile_reader, "__init__", loads.wrap_open)
+        self.wrap(torch.serialization._open_zipfile_reader, "__exit__", loads.wrap_close)
+        self.wrap(torch.serialization, "_load", loads.wrap_load)
+        self.wrap(torch.serialization, "default_restore_location", loads.wrap_restore)
         for name in filter(partial(hasattr, torch._C), _EMPTY_CACHE):
             self.wrap(torch._C, name, lambda stock: StandIn(torch, stock, self.emptying(stock)))
 

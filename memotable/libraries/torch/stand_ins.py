@@ -20,6 +20,11 @@ def hide_from_compiler(torch: Any, *functions: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
+def is_in_a_mode(torch: Any) -> bool:
+    """Whether a function or dispatch mode, such as a default device, would see our calls."""
+    return bool(torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack())
+
+
 class StandIn:
     """It equals `stock`, claims its class, and runs `call` instead."""
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.errors import MemoTableError
-from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.modules import is_installed
 from memotable.run.ending import say
 from memotable.run.ledger import Address, create_ledger
@@ -104,7 +104,7 @@ def _check_environment(settings: Run) -> None:
         default_backend_name() == "cuda"
         and any(map(os.path.exists, _DEVICE_FILES))
         and is_installed("cuda")
-        and any(map(is_installed, LIBRARIES))
+        and any(map(is_installed, ARRAY_LIBRARIES))
     )
     if not looks_ready and default_backend_name() != "emulated":
         from memotable.cuda.backends import get_backend

@@ -5,10 +5,16 @@ import os
 import sys
 
 _imports = __import__("_memotable_imports")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+engine: "Any" = None
 
 
 def start(is_main: bool) -> "str | None":
     """Return why the interposer has stood aside, if it was tried and has."""
+    global engine
     is_off = os.environ.get("MEMOTABLE_NATIVE") == "0"
     is_off = is_off or os.environ.get("MEMOTABLE_BACKEND", "").strip().lower() == "emulated"
     has_stable_abi = sys.hexversion >= 0x030B0000 and "t" not in getattr(sys, "abiflags", "t")

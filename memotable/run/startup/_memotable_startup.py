@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
     from memotable.run.startup._memotable_imports import OurImports
 
-_LIBRARIES = __import__("_memotable_imports").load_alone("libraries.catalog").LIBRARIES
-WATCHED = frozenset(["memotable", *(library.module for library in _LIBRARIES.values())])
+_CATALOG = __import__("_memotable_imports").load_alone("libraries.catalog")
+WATCHED = frozenset(
+    ["memotable", *(library.module for library in _CATALOG.ARRAY_LIBRARIES.values())]
+)
 # The hook imports these only when it needs them.
 _IMPORTED_LATER = (
     "concurrent.futures.thread",
-    *(f"memotable.libraries.{library}.hook" for library in _LIBRARIES),
+    *(f"memotable.libraries.{library}.hook" for library in _CATALOG.LIBRARIES),
     "memotable.libraries.cupy.framework",
     "memotable.cuda.libcuda",
 )
@@ -107,9 +109,18 @@ class _Process:
             except Exception as error:  # Whatever this Python lacks, its program must go on.
                 self._failure = str(error)
                 if is_worker:
-                    _say_why_not(self._text, f"{sys.executable}: {error}")
+                    _note(self._text, "unhooked", f"{sys.executable}: {error}")
             for name in _IMPORTED_LATER if scope.hidden and self._member else ():
                 _try_to_import(name)
+
+    def leave_counts(self) -> None:
+        """At the exit of a worker that has not joined, report the copies of its C++ libraries."""
+        engine = sys.modules["_memotable_interposer"].engine
+        if engine and self._member is None and os.getpid() != self._main_pid:
+            counts = engine.counts_as_bytes()
+            if any(counts):
+                with self._our_imports(self._root):
+                    _note(self._text, "counts", counts.hex())
 
     def finish(self) -> None:
         global is_ending
@@ -136,8 +147,9 @@ def start(our_imports: "type[OurImports]", interpose: "Callable[[bool], str | No
         return
     process = _Process(text, bool(main), our_imports)
     process.why_not_interposed = interpose(bool(main))
+    atexit.register(process.leave_counts)
     if main:
-        atexit.register(process.finish)  # Being the first to be registered, it runs last.
+        atexit.register(process.finish)  # It runs after those that are registered later.
     if sys.modules.keys() & WATCHED:
         process.join()
     else:
@@ -151,7 +163,7 @@ def _try_to_import(name: str) -> None:
         return
 
 
-def _say_why_not(run: str, cause: str) -> None:
+def _note(run: str, kind: str, value: str) -> None:
     """Append a note to the ledger, as `Ledger.note` does."""
     import contextlib
     import json
@@ -160,4 +172,4 @@ def _say_why_not(run: str, cause: str) -> None:
         path, target = json.loads(run)["address"]
         if os.readlink(path) == target:
             with open(path, "ab", buffering=0) as ledger:
-                ledger.write(json.dumps(["unhooked", cause]).encode() + b"\n")
+                ledger.write(json.dumps([kind, value]).encode() + b"\n")

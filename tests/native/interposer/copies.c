@@ -49,7 +49,7 @@ SCENARIO(small_copies_are_counted_only_on_request) {
     FOR (form, forms) MUST(copy_by(form, host, device, MiB - 1, NULL));
     EQUAL(fake_calls("cu") - calls, LENGTH(forms));
     EQUAL(all_counted(), 0);
-    copy_settings.counts_small_copies = true;
+    copy_settings.times_small_copies = true;
     check_each_form(100, NULL, SMALL);
     MUST(cuMemcpyHtoD_v2(device, host, 0));
 }

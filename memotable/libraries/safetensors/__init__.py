@@ -1,0 +1,1 @@
+"""safetensors, which loads files into PyTorch's tensors and holds no device memory itself."""
