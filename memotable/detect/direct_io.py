@@ -7,13 +7,13 @@ means of pinning them, and while the process has any of those, digests are used.
 """
 
 import errno
-import functools
 import os
 import re
 import sys
 
-from memotable.concurrency.interrupts import atomic, reraise_interrupt
+from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.host.mappings import has_shared_mapping
+from memotable.host.procfs import call_with_fd, read_all
 
 if sys.platform == "linux":
     import fcntl
@@ -67,9 +67,5 @@ def _search_counters() -> str | None:
 
 
 def _read(path: str) -> bytes:
-    descriptor = atomic(os.open, path, os.O_RDONLY)
-    try:
-        # For a file in /proc/sys, the kernel allocates and zeroes as many bytes as are asked for.
-        return b"".join(iter(functools.partial(os.read, descriptor, 2048), b""))
-    finally:
-        os.close(descriptor)
+    # For a file in /proc/sys, the kernel allocates and zeroes as many bytes as are asked for.
+    return call_with_fd(path, read_all, 2048)

@@ -1,8 +1,8 @@
 """How much more RAM this process can take. psutil does not see a container's limit."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
+from memotable._native.cores import cgroup_directories
 from memotable.concurrency.interrupts import ignoring
 
 # For each version of cgroups: the limit's file, the usage's file, and the statistics' prefix.
@@ -18,27 +18,16 @@ def machine_ram() -> int:
 
 
 def available_ram(root: Path = Path("/")) -> int:
-    return min([machine_ram(), *_room_in_cgroups(root)])
-
-
-def _room_in_cgroups(root: Path) -> Iterator[int]:
-    """The room under each limit that applies: that of our own group, and of each one above it."""
-    lines = ["0::/"]
+    """The least of the machine's available RAM and the room under each cgroup limit."""
+    groups: list[str] = []
     with ignoring(OSError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        group = Path(name.lstrip("/"))
-        # A container may see its own group at the mount point, whatever the name says.
-        for level in group, *group.parents:
-            if (room := _room(mount / level, *(_V1 if controllers else _V2))) is not None:
-                yield room
+        groups = cgroup_directories("memory", str(root / "proc/self"), str(root / "sys/fs/cgroup"))
+    rooms = (_room(Path(group), *files) for group in groups for files in (_V1, _V2))
+    return min([machine_ram(), *(room for room in rooms if room is not None)])
 
 
 def _room(group: Path, limit_file: str, usage_file: str, prefix: str) -> int | None:
+    """The bytes left under one cgroup's limit, or None if it has no limit."""
     room = None
     with ignoring(OSError, ValueError, KeyError):  # A group with no limit has "max" there.
         room = int((group / limit_file).read_text())
