@@ -7,8 +7,8 @@ from pathlib import Path
 
 from memotable.concurrency.interrupts import ignoring
 from memotable.cuda.driver import Driver
-from memotable.detect.monitor import why_only_digests
 from memotable.detect.registry import registry
+from memotable.detect.watch import why_only_digests
 from memotable.libraries.modules import release_of
 
 _STATUS = Path("/proc/self/status")

@@ -7,30 +7,30 @@ from memotable.host import Span
 
 
 class DetectorLostError(Exception):
-    """A detector can no longer vouch for anything. The message is the reason, for reports."""
+    """A detector may have missed a write, or cannot start. The message says why, for reports."""
 
 
 class Detector(Protocol):
     """Says which byte ranges of an image have changed since they were sent.
 
-    Its user serializes its calls, and holds the host array during `track` and `changed`.
+    The caller serializes all calls, and keeps the host array alive during `track` and `changed`.
     """
 
     __slots__ = ()
 
     def track(self, spans: list[Span]) -> list[Span]:
-        """Start to vouch for ranges that are about to be read.
+        """Start to track ranges that are about to be sent.
 
-        It returns the pieces of them for which it needs `record` to be called.
+        Returns the pieces of those ranges whose digests the caller must pass to `record`.
         """
 
     def record(self, pieces: Sequence[Span], digests: list[bytes]) -> None:
-        """Take the digests of what was sent for these pieces."""
+        """Store the digests of what was sent for these pieces."""
 
     def changed(self, span: Span) -> list[Span]:
         """Ranges that cover each change to the tracked part of `span`. They may reach beyond it.
 
-        A change is reported once, and its range is not vouched for until it is tracked again.
+        A change is reported once, and its range is then untracked until the next `track`.
         """
 
     def close(self) -> None: ...

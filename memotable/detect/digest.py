@@ -1,5 +1,8 @@
 """Finding changes by content, with xxh3-128.
 
+A range is cut into *pieces* of up to 2 MiB, each with one digest. When a program asks for much
+smaller slices, as a loop over batches does, the pieces are split to match those slices.
+
 A digest must be of the very bytes that were sent. One taken from the host's memory before or
 after the copy could belong to a value that a concurrent writer had there only for a moment.
 """
@@ -17,33 +20,35 @@ from memotable.host.packing import digest_pieces, pack
 from memotable.host.ranges import RangeMap, cut, total
 from memotable.sizes import KiB, MiB
 
-PIECE = 2 * MiB
-_FINEST = 16 * KiB  # A shorter piece would take longer to keep track of than to hash.
+MAX_PIECE_BYTES = 2 * MiB
+_MIN_PIECE_BYTES = 16 * KiB  # A shorter piece would take longer to keep track of than to hash.
 
 Piece: TypeAlias = tuple[int, int, bytes | None]  # None stands for a digest not yet known.
 
 
 def pieces_of(image: Image, spans: list[Span]) -> list[Span]:
+    """Cut ranges of an image into pieces that hold whole elements."""
     itemsize = image.dtype.itemsize
-    if len(spans) == 1 and spans[0][1] - spans[0][0] <= PIECE:
+    if len(spans) == 1 and spans[0][1] - spans[0][0] <= MAX_PIECE_BYTES:
         return spans
-    return cut(spans, (PIECE // itemsize or 1) * itemsize)
+    return cut(spans, (MAX_PIECE_BYTES // itemsize or 1) * itemsize)
 
 
-def _step(batch: Span) -> int:
-    """The length of a batch, or of as many small ones as are worth a digest."""
+def _piece_bytes_for(batch: Span) -> int:
+    """The best piece length for a batch: its own, or the least multiple that is worth a digest."""
     length = batch[1] - batch[0]
-    return length * -(-_FINEST // length)
+    return length * -(-_MIN_PIECE_BYTES // length)
 
 
-def is_too_long(length: int, batch: Span) -> bool:
+def should_split(length: int, batch: Span) -> bool:
     """Whether a piece is so much longer than a batch that splitting it would pay."""
-    return length > _FINEST and _step(batch) * 3 // 2 < min(length, PIECE)
+    length = length if length < MAX_PIECE_BYTES else MAX_PIECE_BYTES
+    return length > _MIN_PIECE_BYTES and _piece_bytes_for(batch) * 3 // 2 < length
 
 
 def _cut_into_batches(span: Span, batch: Span) -> list[Span]:
-    """Cut `span` where a loop over batches like this one would pass from one to the next."""
-    (start, stop), step = span, _step(batch)
+    """Cut `span` at the boundaries that a loop over equal batches would have."""
+    (start, stop), step = span, _piece_bytes_for(batch)
     first = start - (start - batch[0]) % step
     return [(max(at, start), min(at + step, stop)) for at in range(first, stop, step)]
 
@@ -56,7 +61,7 @@ class DigestDetector(Detector):
     def __init__(self, image: Image) -> None:
         self._image = image
         self.pieces: RangeMap[bytes | None] = RangeMap()
-        self.hashed = 0  # The bytes that checks have read, in all.
+        self.hashed = 0  # The total bytes that checks have hashed.
 
     def track(self, spans: list[Span]) -> list[Span]:
         pieces = pieces_of(self._image, spans)
@@ -69,7 +74,7 @@ class DigestDetector(Detector):
             self.pieces.put(piece, digest)
 
     def changed(self, span: Span) -> list[Span]:
-        self.narrow(span)
+        self._split_long_pieces(span)
         return self.compare(self.pieces.overlapping(span))
 
     def compare(self, items: list[Piece]) -> list[Span]:
@@ -82,17 +87,17 @@ class DigestDetector(Detector):
             self.pieces.replace(piece)
         return changed
 
-    def narrow(self, span: Span) -> None:
-        """Split the pieces over `span` that are much longer than it, so that it pays less."""
-        if span[1] - span[0] < PIECE:
+    def _split_long_pieces(self, span: Span) -> None:
+        """Split the pieces that are much longer than `span`, so that checking it hashes less."""
+        if span[1] - span[0] < MAX_PIECE_BYTES:
             for item in self.pieces.overlapping(span):
-                if is_too_long(item[1] - item[0], span):
-                    self.split(item, _cut_into_batches(item[:2], span))
+                if should_split(item[1] - item[0], span):
+                    self._split(item, _cut_into_batches(item[:2], span))
 
-    def split(self, item: Piece, parts: list[Span]) -> None:
-        """Replace a piece by its parts. One that has changed is left for `compare` to find."""
+    def _split(self, item: Piece, parts: list[Span]) -> None:
+        """Replace a piece by its parts. A changed piece is left for `compare` to find."""
         start, stop, expected = item
-        # All the digests come from one copy, or a racing writer could show each another value.
+        # Hash one snapshot, or a racing writer could show each digest a different value.
         pack(self._image, start, copy := np.empty(stop - start, np.uint8), quiet=True)
         self.hashed += copy.size
         if xxh3_128_digest(copy.data) == expected:

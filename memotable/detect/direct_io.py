@@ -2,8 +2,8 @@
 
 The kernel pins pages for direct I/O, for io_uring's buffers and for RDMA. Taking a pin counts as a
 write, but the device's writes cause no fault. So a page may be trusted only if it was not pinned
-at the moment when it was protected. Linux does not say which pages are pinned. It does show the
-means of pinning them, and while the process has any of those, digests are used.
+at the moment when it was protected. Linux does not say which pages are pinned, but /proc shows what
+could pin them, such as a file opened with O_DIRECT. While the process has one, digests are used.
 """
 
 import errno
@@ -18,44 +18,44 @@ from memotable.host.procfs import call_with_fd, read_all
 if sys.platform == "linux":
     import fcntl
 
-_QUEUES = {
+_FD_CAUSES = {
     "anon_inode:[io_uring]": "the process uses io_uring",
     "anon_inode:[vfio-device]": "the process drives a device through VFIO",
 }
-_PINNED_KB = re.compile(rb"\nVmPin:\s*[1-9]")
+_NONZERO_VMPIN = re.compile(rb"\nVmPin:\s*[1-9]")
 
 
 def why_writes_may_be_unseen() -> str | None:
-    """Ask this after protecting pages, and before reading them.
+    """Why a device may be writing to this process's memory, or None if none can be.
 
-    A pin that is taken later marks its pages as written, and one that has ended by now has
-    finished writing.
+    Call this after protecting pages and before reading them. A pin that is taken later marks its
+    pages as written, and one that has ended by now has finished writing.
     """
     try:
-        return _search_descriptors() or _search_counters()
+        return _check_descriptors() or _check_counters()
     except OSError as error:
         reraise_interrupt(error)
         return f"direct I/O cannot be ruled out ({error.strerror})"
 
 
-def _search_descriptors() -> str | None:
+def _check_descriptors() -> str | None:
     for name in os.listdir("/proc/self/fd"):
         try:
             flags = fcntl.fcntl(int(name), fcntl.F_GETFL)
             if flags & os.O_DIRECT and flags & os.O_ACCMODE != os.O_WRONLY:
                 return "the process has a file open for direct reads"
-            # All that comes from `open` has O_LARGEFILE too, which spares most of the links.
+            # Files from `open` have O_LARGEFILE too, so this test saves most `readlink` calls.
             is_candidate = flags & ~os.O_NONBLOCK == os.O_RDWR
-            if is_candidate and (cause := _QUEUES.get(os.readlink(f"/proc/self/fd/{name}"))):
+            if is_candidate and (cause := _FD_CAUSES.get(os.readlink(f"/proc/self/fd/{name}"))):
                 return cause
-        except OSError as error:  # It may have been closed since, as the listing's own has.
+        except OSError as error:  # The descriptor may be closed by now, as `listdir`'s own is.
             if error.errno not in (errno.EBADF, errno.ENOENT):
                 raise
     return None
 
 
-def _search_counters() -> str | None:
-    if _PINNED_KB.search(_read("/proc/self/status")):
+def _check_counters() -> str | None:
+    if _NONZERO_VMPIN.search(_read("/proc/self/status")):
         return "the process has memory pinned for a device, as by RDMA"
     # A read through Linux AIO goes on after its file has been closed. The count is the whole
     # system's, and is quicker to get than the mappings.

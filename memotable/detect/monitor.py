@@ -1,14 +1,16 @@
 """Which ranges of an entry are valid, and the choice of the cheapest sound detector for each.
 
-A valid range is in one of three states, and a check moves it down this list where it can:
+A hit calls `recheck`. If that fails, `check` says which ranges must be sent, and `plan` and
+`commit` go around their upload. `mode` is always the value of `validate`.
 
-    unrecorded   Nothing was noted when it was sent. A check reads its digests back from the device.
-    digested     It is a piece of the DigestDetector. Under "auto", a check also starts to watch it.
-    watched      It is no piece, and the WatchDetector vouches for it.
+A valid range is in one of three states, and `check` moves it down this list where it can:
+
+    unrecorded   A piece of the DigestDetector with no digest yet. A check hashes the device's copy.
+    digested     A piece with a digest. Under "auto", a check also starts to watch it.
+    watched      Not a piece: the WatchDetector reports its writes.
 """
 
 import ctypes
-import os
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -16,11 +18,11 @@ import numpy as np
 from xxhash import xxh3_128_digest as digest
 
 from memotable.cuda.driver import Driver
+from memotable.detect import reasons
 from memotable.detect.backoff import Backoff
 from memotable.detect.base import DetectorLostError
-from memotable.detect.digest import PIECE, DigestDetector, is_too_long
-from memotable.detect.registry import PINNED
-from memotable.detect.watch import Questions, WatchDetector
+from memotable.detect.digest import MAX_PIECE_BYTES, DigestDetector, should_split
+from memotable.detect.watch import Scans, WatchDetector, why_only_digests
 from memotable.host import Span
 from memotable.host.image import CopyPlan, Image
 from memotable.host.mappings import backing
@@ -29,115 +31,113 @@ from memotable.host.packing import digest_pieces, pack
 from memotable.host.ranges import RangeSet, clip, round_out, total
 from memotable.sizes import KiB, MiB
 
-# Below this, hashing is as quick as asking the kernel.
+# A smaller range is not watched, since hashing it is as quick as asking the kernel.
 SMALL = 128 * KiB
-# Below these, arming and hashing would slow a first upload by much, so they wait for a check.
-WATCH_AT_ONCE, _HASH_AT_ONCE = 4 * MiB, 16 * MiB
+# Arming or hashing would slow a smaller first upload by much, so they wait for its first check.
+WATCH_AT_ONCE, _MIN_EAGER_HASH_BYTES = 4 * MiB, 16 * MiB
 
-_TRUSTED, _REWRITTEN = "trusted", "rewritten before most calls"
+_METHOD_BY_REASON = {reasons.TRUSTED: "trust", reasons.REWRITTEN: "none"}
 
-# A slice of this is three times as quick to make as `bytes_at`. Like that, it is never stored.
-_piece_at = (ctypes.c_char * PIECE).from_address
+# Slicing this is three times as quick as `bytes_at`. As there, never store the result.
+_piece_at = (ctypes.c_char * MAX_PIECE_BYTES).from_address
 
-ReadBack: TypeAlias = Callable[[list[Span]], list[bytes]]  # It digests the device's copy of pieces.
-
-
-def why_only_digests(driver: Driver | None) -> str | None:
-    """Kernels may read host arrays where they lie, and write protection would get in their way."""
-    if os.environ.get("CUPY_ENABLE_UMP", "0") != "0":
-        return "CUPY_ENABLE_UMP lets kernels use host memory"
-    if driver is not None and driver.memory_model(driver.current_device()).host_page_tables:
-        return "the device shares the host's page tables"
-    return None
+ReadBack: TypeAlias = Callable[[list[Span]], list[bytes]]  # Hashes the device's copy of pieces.
 
 
 class Proof:
-    """How to show that a range is current. A caller keeps it, and `Monitor.recheck` fills it in."""
+    """What a hit must compare to show that a range is current: some digests, and a page scan.
 
-    __slots__ = ("epoch", "hashed", "mode", "pieces", "questions", "span", "watched")
+    The caller keeps one between hits. `Monitor.recheck` fills it in when it is out of date.
+    """
+
+    __slots__ = ("epoch", "hashed", "mode", "pieces", "scans", "span", "watched")
 
     mode: str
-    pieces: list[tuple[int, int, bytes]]  # Each has its range and its digest.
-    hashed: int  # A watch's two ends are not worth counting.
-    watched: Span  # The watch vouches for this range, if its `questions` find nothing.
-    questions: Questions | None
+    pieces: list[tuple[int, int, bytes]]  # The start, the stop and the expected digest.
+    hashed: int  # Bytes for the statistics, which leave out a watched range's two end pages.
+    watched: Span  # This range is current if `scans` find no written page.
+    scans: Scans | None
 
     def __init__(self, span: Span) -> None:
         self.span = span
-        self.epoch: object = None  # The fields above hold while this is the monitor's.
+        self.epoch: object = None  # The other fields are valid while the monitor has this epoch.
 
 
-def _within(spans: list[Span], bounds: Span) -> list[Span]:
+def _clip_all(spans: list[Span], bounds: Span) -> list[Span]:
     return [part for span in spans if (part := clip(span, bounds))[0] < part[1]]
 
 
-def _is_acted_on(wish: int) -> bool:
-    """A refusal of a watch rarely ends, so only the 1st, 2nd, 4th, 8th... wish is acted on."""
-    return wish.bit_count() == 1
+def _should_try_watch(attempt: int) -> bool:
+    """A refused watch is usually refused again, so only attempts 1, 2, 4, 8... really try."""
+    return attempt.bit_count() == 1
 
 
 class Monitor:
-    """It holds no reference to the array. The entry's lock serializes its calls."""
+    """Tracks which ranges of one entry still match the host.
+
+    A monitor holds no reference to the array. The entry's lock serializes its calls.
+    """
 
     __slots__ = (
-        "_armed",
-        "_attempts",
         "_backoff",
         "_bounds",
-        "_can_split",
+        "_can_split_mapping",
         "_digests",
         "_driver",
         "_epoch",
         "_image",
+        "_just_armed",
         "_may_shrink",
-        "_nbytes",
+        "_valid_bytes",
         "_watch",
+        "_watch_attempts",
         "generation",
         "hashed",
         "reason",
         "valid",
     )
 
-    def __init__(self, driver: Driver, image: Image, bounds: Span, can_split: bool) -> None:
+    def __init__(self, driver: Driver, image: Image, bounds: Span, can_split_mapping: bool) -> None:
         self._driver = driver
         self._image = image
         self._bounds = bounds  # The owner's addresses, which one watch covers.
-        self._can_split = can_split  # A watch splits the mapping that it lies in.
-        self._may_shrink: bool | None = None  # The kernel is asked only when this matters.
+        # A watch splits the mapping that it lies in, and `mmap.resize` then fails.
+        self._can_split_mapping = can_split_mapping
+        self._may_shrink: bool | None = None  # None until `_readable` needs to know.
         self._digests = DigestDetector(image)
         self._watch: WatchDetector | None = None
-        self._armed: Span | None = None  # The last check has just re-armed this range.
-        self._attempts = 0  # The times that a watch was wanted.
+        self._just_armed: Span | None = None  # `check` has re-armed this, so `plan` need not.
+        self._watch_attempts = 0  # How often a watch was wanted, whether or not it was tried.
         self._backoff: Backoff | None = None
-        self._epoch = object()  # A new one ends all proofs, when ranges or their detectors change.
+        self._epoch = object()  # Replaced when ranges or detectors change, to expire each `Proof`.
         self.valid = RangeSet()  # The device held the host's values here at the last check.
-        self._nbytes = 0  # The size of `valid`.
-        self.generation = 0  # It changes whenever a valid range stops being so.
-        self.hashed = 0  # In bytes, until the table takes them for its counter.
-        self.reason = "small"
+        self._valid_bytes = 0
+        self.generation = 0  # Goes up whenever a valid range is invalidated.
+        self.hashed = 0  # Bytes hashed since the table last moved this to its statistics.
+        self.reason = reasons.TOO_SMALL
 
     @property
     def method(self) -> str:
         if self._watch is not None:
             return "watch"
-        return {_TRUSTED: "trust", _REWRITTEN: "none"}.get(self.reason, "digest")
+        return _METHOD_BY_REASON.get(self.reason, "digest")
 
     def hashes(self, mode: str) -> bool:
-        """Whether a check would read all of its range, now and later."""
-        refused = self._watch is None and (self._attempts > 0 or mode != "auto")
+        """Whether checks hash their whole range, with no watch in use or to be expected."""
+        refused = self._watch is None and (self._watch_attempts > 0 or mode != "auto")
         return bool(self.valid) and mode != "trust" and (refused or mode == "digest")
 
     # Checking
 
     def recheck(self, proof: Proof, mode: str) -> bool:
-        """Whether the proof's range is current. False only means that it takes a `check`."""
+        """Quickly confirm that a range is current. False means only that `check` must decide."""
         is_ready = proof.epoch is self._epoch and proof.mode == mode
         if not (is_ready or self._prepare(proof, mode)):
             return False
-        if proof.hashed >= SMALL and mode == "auto":  # A check would wish for a watch.
-            if _is_acted_on(self._attempts + 1):
+        if proof.hashed >= SMALL and mode == "auto":  # `check` would want a watch here.
+            if _should_try_watch(self._watch_attempts + 1):
                 return False
-            self._attempts += 1
+            self._watch_attempts += 1
         self.hashed += proof.hashed
         image, watch = self._image, self._watch
         for start, stop, expected in proof.pieces:
@@ -148,25 +148,26 @@ class Monitor:
             if found != expected:
                 self.invalidate((start, stop))  # A check need not hash it again.
                 return False
-        if proof.questions is None:
+        if proof.scans is None:
             return True
-        return watch is not None and watch.is_clean(proof.watched, proof.questions)
+        return watch is not None and watch.is_clean(proof.watched, proof.scans)
 
     def _prepare(self, proof: Proof, mode: str) -> bool:
-        """False if a check would do more than compare, or would hash on several threads."""
+        """Fill in `proof`. False if `check` would do more than compare, or hash in parallel."""
         span, backoff = proof.span, self._backoff
-        if mode == "paranoid" or not self.valid.covers(span) or (backoff and backoff.lead):
+        is_backing_off = backoff and backoff.excess_rewrites
+        if mode == "paranoid" or not self.valid.covers(span) or is_backing_off:
             return False
         watch = None if mode == "trust" else self._watch
         if watch is not None and mode != "auto":
             return False
-        pieces, nbytes, questions = [], 0, None
+        pieces, nbytes, scans = [], 0, None
         low, high = span  # Outside these bounds, digests cover all of it.
         for start, stop, known in () if mode == "trust" else self._digests.pieces.overlapping(span):
             nbytes += stop - start
-            if known is None or nbytes > (PIECE if watch is None else SMALL - 1):
+            if known is None or nbytes > (MAX_PIECE_BYTES if watch is None else SMALL - 1):
                 return False
-            if is_too_long(stop - start, span):
+            if should_split(stop - start, span):
                 return False
             if self._readable(span, (start, stop)) != (start, stop):
                 return False
@@ -178,18 +179,21 @@ class Monitor:
         if low < high and mode != "trust":
             if watch is None:
                 return False
-            questions = watch.questions((low, high))
+            scans = watch.scans_for((low, high))
         proof.pieces, proof.hashed = pieces, nbytes if watch is None else 0
-        proof.watched, proof.questions = (low, high), questions
+        proof.watched, proof.scans = (low, high), scans
         proof.mode, proof.epoch = mode, self._epoch
         return True
 
     def check(self, span: Span, mode: str, read_back: ReadBack, lookup: bool) -> list[Span]:
-        """The ranges of `span` that the device lacks, or that have changed on the host."""
-        absent, self._armed = self.valid.gaps(span), None
-        if absent == [span] or self._cools_down(span, mode, lookup):
+        """The ranges of `span` that the device lacks, or that have changed on the host.
+
+        With `lookup` the caller will not upload, so the answer is exact even during a cooldown.
+        """
+        absent, self._just_armed = self.valid.gaps(span), None
+        if absent == [span] or self._skips_check(span, mode, lookup):
             return [span]
-        by_pages = self._watch is not None
+        is_watched = self._watch is not None
         if mode != "trust":
             if mode == "digest" and self._watch is not None:
                 self._stop_watching(f"validate={mode!r}")
@@ -198,7 +202,7 @@ class Monitor:
             self._check_digested(span, mode, read_back)
         missing = self.valid.gaps(span)
         if mode == "auto":
-            self._weigh(span, total(missing) - total(absent), by_pages)
+            self._update_backoff(span, total(missing) - total(absent), is_watched)
             if self._cooldown:
                 return [span]
         return missing
@@ -216,9 +220,9 @@ class Monitor:
             self._lose_watch(error)
             return
         for dirty in changed:
-            for gap in pieces.gaps(dirty):  # Digests speak for the rest, which may never be armed.
+            for gap in pieces.gaps(dirty):  # Pieces have digests, and may never be armed.
                 self.invalidate(gap)
-        self._armed = hull
+        self._just_armed = hull
 
     def _check_digested(self, span: Span, mode: str, read_back: ReadBack) -> None:
         digests = self._digests
@@ -230,15 +234,15 @@ class Monitor:
                 items, self._epoch = digests.pieces.overlapping(span), object()
         if unrecorded := [(start, stop) for start, stop, known in items if known is None]:
             digests.record(unrecorded, read_back(unrecorded))
-            self._explain(mode, total(unrecorded))
+            self._set_reason(mode, total(unrecorded))
         pieces = [(start, stop) for start, stop, _ in items]
         nbytes = total(pieces)
         # The watch is armed first, so it sees whatever is written too late for these digests.
         armed = mode == "auto" and nbytes >= SMALL and self._arm(merge(pieces)) is not None
         before = digests.hashed
-        for piece in self._hand_over(span) if armed else digests.changed(span):
+        for piece in self._move_to_watch(span) if armed else digests.changed(span):
             self.invalidate(piece)
-        if self._watch is None or nbytes >= SMALL:  # A watch's two ends are not worth counting.
+        if self._watch is None or nbytes >= SMALL:  # Leave out a watched range's end pages.
             self.hashed += nbytes if armed else digests.hashed - before
 
     def _readable(self, span: Span, piece: Span) -> Span:
@@ -254,17 +258,20 @@ class Monitor:
             return piece
         if self._may_shrink is None:
             kind = backing(self._bounds)
-            self._may_shrink = not self._can_split or (kind is not None and kind.file)
+            self._may_shrink = not self._can_split_mapping or (kind is not None and kind.file)
         return part if self._may_shrink else piece
 
-    def _hand_over(self, span: Span) -> list[Span]:
-        """As `DigestDetector.changed`. Afterwards only what the watch cannot cover has digests."""
+    def _move_to_watch(self, span: Span) -> list[Span]:
+        """Compare the digests of `span` for the last time, and return the changed pieces.
+
+        The watch must be armed already. Only the ends that it cannot cover keep digests.
+        """
         assert self._watch is not None
         digests, changed = self._digests, []
         items, ends = digests.pieces.overlapping(span), []
         for start, stop, expected in items:
             if outside := subtract((start, stop), [self._watch.covered]):
-                # Both digests come from one copy, or a racing writer could show each another value.
+                # Hash one snapshot, or a racing writer could show each digest a different value.
                 digests.pieces.replace((start, stop))
                 pack(self._image, start, copy := np.empty(stop - start, np.uint8), quiet=True)
                 if digest(copy.data) != expected:
@@ -278,12 +285,12 @@ class Monitor:
         return changed
 
     def invalidate(self, span: Span) -> None:
-        """The device's copy of `span` is out of date, or has gone."""
+        """Note that the device's copy of `span` is out of date, or has gone."""
         self._epoch = object()
         if self.valid.overlapping(span):
             self.generation += 1
             span = self._digests.forget(span)
-            self._nbytes -= total(self.valid.spans(span))
+            self._valid_bytes -= total(self.valid.spans(span))
             self.valid.replace(span)
 
     # Sending
@@ -291,22 +298,23 @@ class Monitor:
     def plan(self, spans: list[Span], mode: str, fresh: bool, can_read_back: bool) -> CopyPlan:
         """Start to track `spans`, which are about to be sent. `commit` must follow the copy.
 
-        They are `fresh` if nothing suggests that they will be asked for again. With
-        `can_read_back`, a check could read the device's copy without waiting for the user's work.
+        `fresh` means that nothing suggests that the spans will be asked for again. `can_read_back`
+        means that a check could read the device's copy without waiting for the user's kernels.
         """
         self._epoch = object()
-        image, nbytes, first = self._image, total(spans), not self.valid
-        armed, self._armed = self._armed, None
+        image, nbytes, is_first = self._image, total(spans), not self.valid
+        armed, self._just_armed = self._just_armed, None
         if armed and self._watch is not None and armed[0] <= spans[0][0] < spans[-1][1] <= armed[1]:
             return CopyPlan(image, spans)
         if mode == "trust" or self._cooldown:
-            self._explain(mode, nbytes)
+            self._set_reason(mode, nbytes)
             self._digests.track(spans)
             return CopyPlan(image, spans)
-        can_wait = fresh and first and image.plain and can_read_back and mode != "paranoid"
+        can_defer = fresh and is_first and image.plain and can_read_back and mode != "paranoid"
         if self._watch is None:
-            self._explain(mode, nbytes)
-        worth_a_watch = mode == "auto" and nbytes >= (WATCH_AT_ONCE if fresh and first else SMALL)
+            self._set_reason(mode, nbytes)
+        min_bytes = WATCH_AT_ONCE if fresh and is_first else SMALL
+        worth_a_watch = mode == "auto" and nbytes >= min_bytes
         is_watched = self._watch is not None or worth_a_watch
         if is_watched and (inner := self._arm(spans, is_sending=True)) is not None:
             assert self._watch is not None
@@ -314,14 +322,15 @@ class Monitor:
             return CopyPlan(image, inner, self._digests.track(ends) if ends else ())
         pieces = self._digests.track(spans)
         # Digests need a staged copy, and the driver is quicker at reading these by itself.
-        reads_pinned = fresh and image.plain and self.reason == PINNED and mode != "paranoid"
-        if nbytes >= SMALL and (reads_pinned or (can_wait and nbytes < _HASH_AT_ONCE)):
+        is_pinned = self.reason == reasons.PINNED
+        reads_pinned = fresh and image.plain and is_pinned and mode != "paranoid"
+        if nbytes >= SMALL and (reads_pinned or (can_defer and nbytes < _MIN_EAGER_HASH_BYTES)):
             return CopyPlan(image, spans)
         self.hashed += nbytes
         return CopyPlan(image, (), pieces)
 
     def plan_first(self, span: Span, mode: str, fresh: bool, can_read_back: bool) -> CopyPlan:
-        """As `plan`, for the first range of a plain image. It is quicker for a small one."""
+        """As `plan`, for the first range of a plain image. Quicker if the range is small."""
         nbytes = span[1] - span[0]
         if mode == "auto" and nbytes < SMALL:
             self.hashed += nbytes
@@ -329,72 +338,74 @@ class Monitor:
         return self.plan([span], mode, fresh, can_read_back)
 
     def commit(self, plan: CopyPlan, digests: list[bytes]) -> None:
-        """The plan's copy has been queued, and `digests` are those that it asked for."""
+        """Mark a plan's ranges valid once its copy is queued. `digests` match `plan.digested`."""
         if self._watch is not None:
-            self._watch.finish_searches()
+            self._watch.finish_pin_searches()
         self._digests.record(plan.digested, digests)
         for span in (*plan.spans, *plan.digested):
             self.valid.add(span)
-            self._nbytes += span[1] - span[0]
+            self._valid_bytes += span[1] - span[0]
 
     def adopt(self, span: Span, mode: str) -> None:
-        """The device is said to hold the host's values of `span` already."""
+        """Mark `span` valid with no copy, on the caller's word that the device has its values."""
         plan = self.plan([span], mode, fresh=False, can_read_back=False)
         self.commit(plan, digest_pieces(self._image, plan.digested))
 
-    def _explain(self, mode: str, nbytes: int) -> None:
-        """Note why ranges of this size are about to be tracked without a watch."""
+    def _set_reason(self, mode: str, nbytes: int) -> None:
+        """Record why ranges of this size are about to be tracked without a watch."""
         if self._cooldown or self._watch:
             return
         if mode == "trust":
-            self.reason = _TRUSTED
+            self.reason = reasons.TRUSTED
         elif nbytes < SMALL:
-            self.reason = "small" if self.reason in (_TRUSTED, _REWRITTEN) else self.reason
+            if self.reason in (reasons.TRUSTED, reasons.REWRITTEN):
+                self.reason = reasons.TOO_SMALL
         elif mode != "auto":
             self.reason = f"validate={mode!r}"
         elif self._driver.pinned_span(self._image.address):
-            self.reason = PINNED
-        elif not self._attempts:
-            self.reason = "not yet watched"
+            self.reason = reasons.PINNED
+        elif not self._watch_attempts:
+            self.reason = reasons.NOT_YET_WATCHED
 
     # The watch
 
     def _arm(self, spans: list[Span], is_sending: bool = False) -> list[Span] | None:
-        """The parts of `spans` that the watch now tracks. One is started if that is worth a try."""
+        """Watch `spans`, starting a watch if need be. Returns the watched parts, or None."""
         try:
             if self._watch is None:
-                self._attempts += 1
-                if not _is_acted_on(self._attempts):
+                self._watch_attempts += 1
+                if not _should_try_watch(self._watch_attempts):
                     return None
                 self._start_watching()
             assert self._watch is not None
-            parts = _within(spans, self._watch.covered)
+            parts = _clip_all(spans, self._watch.covered)
             self._watch.track(parts, is_sending)
         except DetectorLostError as error:
-            attempts = self._attempts
+            attempts = self._watch_attempts
             self._lose_watch(error)
-            self._attempts = attempts
+            self._watch_attempts = attempts
             return None
         return parts
 
     def _start_watching(self) -> None:
         if (cause := why_only_digests(self._driver)) is not None:
             raise DetectorLostError(cause)
-        if not self._can_split and (kind := backing(self._bounds)) is not None and kind.anonymous:
+        kind = None if self._can_split_mapping else backing(self._bounds)
+        if kind is not None and kind.anonymous:
             raise DetectorLostError("a mapping that may be resized")
         self._epoch = object()
         self._watch = WatchDetector(self._image, self._bounds, self._driver)
         self._watch.open()
-        self.reason = "private memory"
+        self.reason = reasons.PRIVATE_MEMORY
 
-    def _watched(self) -> list[Span]:
+    def _watched_ranges(self) -> list[Span]:
         gaps = self._digests.pieces.gaps
         return [gap for start, stop, _ in self.valid for gap in gaps((start, stop))]
 
     def _stop_watching(self, reason: str) -> None:
-        """What was watched becomes unrecorded."""
-        self._digests.track(self._watched())
-        self._attempts, self.reason = 0, reason
+        """Close the watch. The ranges that it tracked become unrecorded."""
+        self._digests.track(self._watched_ranges())
+        self._watch_attempts, self.reason = 0, reason
         self._close_watch()
 
     def _close_watch(self) -> None:
@@ -404,19 +415,19 @@ class Monitor:
             self._watch = None
 
     def _lose_watch(self, error: DetectorLostError) -> None:
-        if self._watched():
+        if self._watched_ranges():
             self.invalidate((0, self._image.nbytes))
         self._stop_watching(str(error))
 
     def release_pages(self) -> None:
-        """The owner has died. This takes no lock, and `close` must still follow."""
+        """Unregister the pages of an owner that has died. Takes no lock; `close` must follow."""
         if (watch := self._watch) is not None:
             watch.release_pages()
 
     def close(self) -> None:
         self.generation += 1
         self.valid.clear()
-        self._nbytes = 0
+        self._valid_bytes = 0
         self._digests.close()
         self._close_watch()
 
@@ -426,31 +437,32 @@ class Monitor:
     def _cooldown(self) -> float:
         return 0.0 if self._backoff is None else self._backoff.cooldown
 
-    def _weight(self, span: Span) -> float:
-        """The share of the entry that a call for `span` stands for."""
-        return (span[1] - span[0]) / (self._nbytes + total(self.valid.gaps(span)))
+    def _passes_for(self, span: Span) -> float:
+        """The fraction of a pass over the entry that a call for `span` counts as."""
+        return (span[1] - span[0]) / (self._valid_bytes + total(self.valid.gaps(span)))
 
-    def _cools_down(self, span: Span, mode: str, lookup: bool) -> bool:
-        """Whether `span` is to be sent again without a check."""
+    def _skips_check(self, span: Span, mode: str, lookup: bool) -> bool:
+        """Whether a cooldown sends `span` again unchecked. If so, the cooldown advances."""
         backoff = self._backoff
         if backoff is None or not backoff.cooldown or mode == "trust":
             return False
-        if mode != "auto" or lookup:  # This caller wants a true answer.
-            backoff.cooldown, self.reason = 0.0, "not yet watched"
+        if mode != "auto" or lookup:  # This caller needs an exact answer.
+            backoff.cooldown, self.reason = 0.0, reasons.NOT_YET_WATCHED
             return False
-        backoff.cooldown = max(backoff.cooldown - self._weight(span), 0.0)
+        backoff.cooldown = max(backoff.cooldown - self._passes_for(span), 0.0)
         self.invalidate(span if backoff.cooldown else (0, self._image.nbytes))
         return True
 
-    def _weigh(self, span: Span, changed: int, by_pages: bool) -> None:
+    def _update_backoff(self, span: Span, changed: int, is_watched: bool) -> None:
         """Note how much a check has saved, and stop checking if that is too little too often."""
         nbytes = span[1] - span[0]
         if 2 * changed <= nbytes:
-            if self._backoff is not None and self._backoff.lead:
-                self._backoff.note_gain(self._weight(span))
-        elif nbytes > (SMALL if by_pages else PIECE):  # One digest does not say how much changed.
+            if self._backoff is not None and self._backoff.excess_rewrites:
+                self._backoff.note_gain(self._passes_for(span))
+        # A range with only one digest is left out, since that does not say how much changed.
+        elif nbytes > (SMALL if is_watched else MAX_PIECE_BYTES):
             self._backoff = self._backoff or Backoff()
-            self._backoff.note_rewrite(self._weight(span))
+            self._backoff.note_rewrite(self._passes_for(span))
             if self._cooldown:
                 self.invalidate(span)
-                self._stop_watching(_REWRITTEN)
+                self._stop_watching(reasons.REWRITTEN)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from memotable.concurrency.fork import after_fork
 from memotable.concurrency.locks import short_lock
 from memotable.detect.base import DetectorLostError
+from memotable.detect.reasons import PINNED
 from memotable.detect.regions import Region
 from memotable.detect.userfaultfd import KernelError, UnavailableError, Userfaultfd
 from memotable.host import Array, Span
@@ -17,28 +18,27 @@ from memotable.host.memory import extent, overlap
 from memotable.host.ranges import RangeMap
 from memotable.sizes import MiB
 
-PINNED = "page-locked memory"
-
 # Each region splits a mapping in three, and the kernel allows a process about 65,000 mappings.
 # Every doubling in size raises the cap, so that small arrays cannot crowd out large ones.
-MAX_REGIONS, _MORE_FOR_EACH_DOUBLING = 5000, 200
+MAX_REGIONS, _EXTRA_REGIONS_PER_DOUBLING = 5000, 200
 
 
 def cap_for(span: Span) -> int:
-    return MAX_REGIONS + _MORE_FOR_EACH_DOUBLING * ((span[1] - span[0]) // MiB).bit_length()
+    """The number of regions at which a new one of this size is refused."""
+    return MAX_REGIONS + _EXTRA_REGIONS_PER_DOUBLING * ((span[1] - span[0]) // MiB).bit_length()
 
 
 class WatchRegistry:
     def __init__(self) -> None:
         self.lock = short_lock()
         self.kernel: Userfaultfd | None = None
-        self.cause: str | None = None  # Why there is no kernel, once one has been asked for.
+        self.cause: str | None = None  # Why `kernel` is None, once `start` has failed.
         self.regions: RangeMap[Region] = RangeMap()
-        self._changing = False  # A finalizer that finds this set must leave `regions` alone.
-        self.pinned: dict[int, Span] = {}  # These are memotable's own pins, by id.
+        self._is_editing = False  # A finalizer that finds this set must leave `regions` alone.
+        self.pinned: dict[int, Span] = {}  # memotable's own pins, by the id of their span.
         # Other code's pins were found at these addresses. Sampling could miss them the next time.
-        self.pins_found: deque[int] = deque(maxlen=64)
-        self.listeners: list[Callable[[Span], None]] = []  # They hear of our writes to the host.
+        self.foreign_pins: deque[int] = deque(maxlen=64)
+        self.listeners: list[Callable[[Span], None]] = []  # `note_written` calls these.
 
     def start(self) -> Userfaultfd | None:
         """The kernel interface, opened and tested at first use."""
@@ -65,10 +65,10 @@ class WatchRegistry:
         if (kind := backing(pages)) is None or not kind.anonymous:
             raise DetectorLostError("shared or file-backed memory")
         with self.lock:
-            if self._changing:
+            if self._is_editing:
                 raise DetectorLostError("asked for during another call")
             try:
-                self._changing = True
+                self._is_editing = True
                 for start, stop, region in self.regions.overlapping(pages):
                     # Its pages may have been unmapped, and the addresses given to a new mapping.
                     if region.lost or not kernel.is_registered(max(start, pages[0])):
@@ -81,7 +81,7 @@ class WatchRegistry:
                     region.watches.add(watch)
                     self._add(region)
             finally:
-                self._changing = False
+                self._is_editing = False
             if any(map(functools.partial(overlap, pages), list(self.pinned.values()))):
                 raise DetectorLostError(PINNED)
 
@@ -105,24 +105,24 @@ class WatchRegistry:
     def prune(self, pages: Span) -> None:
         """Forget the regions over `pages` that have been closed."""
         with self.lock:
-            found = [] if self._changing else self.regions.overlapping(pages)
+            found = [] if self._is_editing else self.regions.overlapping(pages)
             for start, stop, region in filter(lambda item: item[2].lost, found):
                 self._remove(region, (start, stop), "closed")
 
     def note_pinned(self, span: Span) -> None:
-        """Called before we pin. A device writes to pinned pages without a fault."""
+        """End the watches on `span` before it is pinned: a device's writes cause no fault."""
         with self.lock:
             self.pinned[id(span)] = span
             for *_, region in self.regions.overlapping(span):
                 region.lost = PINNED
 
     def note_unpinned(self, span: Span) -> None:
-        """This is safe to repeat. `span` is the very object that `note_pinned` was given."""
+        """Undo `note_pinned`, given the very same `span` object. Safe to repeat."""
         with self.lock:
             self.pinned.pop(id(span), None)
 
     def note_written(self, a: Array) -> None:
-        """Called when we download into memory that a table may have cached."""
+        """Tell the tables that memotable downloads into `a`, which they may have cached."""
         for listener in self.listeners:
             listener(extent(a))
 
@@ -131,7 +131,7 @@ class WatchRegistry:
         for *_, region in self.regions:
             region.lost, region.span = "the process has forked", (0, 0)
         self.regions.clear()
-        self._changing = False
+        self._is_editing = False
         if self.kernel is not None:
             self.kernel.close()
             self.kernel = None

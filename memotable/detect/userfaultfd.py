@@ -30,49 +30,49 @@ _MODE_WP = 2
 _WP_MATCHING, _CHECK_WPASYNC = 1, 2
 _WRITTEN, _PRESENT, _SWAPPED, _HUGE = 2, 8, 16, 64
 _MADV_COLLAPSE = 25
-_LARGEST_SELF_TEST = 32 * MiB
+_MAX_SELF_TEST_BYTES = 32 * MiB
 _SCAN = struct.Struct("12Q")  # struct pm_scan_arg
-_REGIONS = 1024
+_MAX_RUNS = 1024  # For one ioctl.
 
 Runs: TypeAlias = Array  # Each row has the start and the stop of a run of pages.
 
 
-def _request(direction: int, kind: int, number: int, size: int) -> int:
+def _ioctl_number(direction: int, kind: int, number: int, size: int) -> int:
     return direction << 30 | size << 16 | kind << 8 | number
 
 
-_UFFDIO_API = _request(3, 0xAA, 0x3F, 24)
-_UFFDIO_REGISTER = _request(3, 0xAA, 0x00, 32)
-_UFFDIO_UNREGISTER = _request(2, 0xAA, 0x01, 16)
-_PAGEMAP_SCAN = _request(3, ord("f"), 16, _SCAN.size)
+_UFFDIO_API = _ioctl_number(3, 0xAA, 0x3F, 24)
+_UFFDIO_REGISTER = _ioctl_number(3, 0xAA, 0x00, 32)
+_UFFDIO_UNREGISTER = _ioctl_number(2, 0xAA, 0x01, 16)
+_PAGEMAP_SCAN = _ioctl_number(3, ord("f"), 16, _SCAN.size)
 
 
 class UnavailableError(Exception):
-    """The message gives the cause and the remedy."""
+    """This system has no write watch. The message gives the cause and the remedy."""
 
 
 class KernelError(OSError):
     """The kernel refused a call. A plain OSError could be a signal handler's TimeoutError."""
 
 
-class _Pages(NamedTuple):
-    """A scan finds the pages that have all of `mask`, except that they lack `inverted`."""
+class _PageFilter(NamedTuple):
+    """A scan matches pages with every flag in `mask` set, or clear if it is also in `inverted`."""
 
     mask: int
     inverted: int = 0
 
 
-_WRITTEN_PAGES = _Pages(_WRITTEN)
-_ABSENT_PAGES = _Pages(_PRESENT | _SWAPPED, _PRESENT | _SWAPPED)
-_HUGE_PAGES = _Pages(_PRESENT | _HUGE)
-_SMALL_PAGES = _Pages(_PRESENT | _HUGE, _HUGE)
+_WRITTEN_PAGES = _PageFilter(_WRITTEN)
+_ABSENT_PAGES = _PageFilter(_PRESENT | _SWAPPED, _PRESENT | _SWAPPED)
+_HUGE_PAGES = _PageFilter(_PRESENT | _HUGE)
+_SMALL_PAGES = _PageFilter(_PRESENT | _HUGE, _HUGE)
 
 
 def _scan_argument(
-    span: Span, flags: int, vector: int, regions: int, most_pages: int, kind: _Pages
+    span: Span, flags: int, vector: int, max_runs: int, max_pages: int, kind: _PageFilter
 ) -> bytearray:
     # CHECK_WPASYNC makes a range that is no longer registered an error, and not "clean".
-    fields = flags | _CHECK_WPASYNC, *span, 0, vector, regions, most_pages
+    fields = flags | _CHECK_WPASYNC, *span, 0, vector, max_runs, max_pages
     return bytearray(_SCAN.pack(_SCAN.size, *fields, kind.inverted, kind.mask, 0, kind.mask))
 
 
@@ -85,6 +85,7 @@ def _ioctl(descriptor: int, request: int, argument: bytearray) -> int:
 
 
 def _identity(descriptor: int) -> tuple[int, int] | None:
+    """Which file a descriptor is open on, or None if it is closed."""
     try:
         status = os.fstat(descriptor)
     except OSError as error:
@@ -94,15 +95,18 @@ def _identity(descriptor: int) -> tuple[int, int] | None:
 
 
 class Userfaultfd:
-    """Methods raise KernelError, which callers take to mean that everything was written."""
+    """The process's userfaultfd and its /proc/self/pagemap, which are self-tested on opening.
+
+    Methods raise KernelError, which callers take to mean that everything was written.
+    """
 
     def __init__(self) -> None:
         number = _SYSCALLS.get(platform.machine())
         if sys.platform != "linux" or number is None:
             raise UnavailableError("it needs Linux 6.7 or later on x86-64 or Arm64")
         self._descriptors: list[tuple[int, Any]] = []
-        self._sink = (ctypes.c_uint64 * 3)()  # written by any thread and read by none
-        self._misses_holes = False
+        self._unused_output = (ctypes.c_uint64 * 3)()  # Where yes-or-no scans put their run.
+        self._misses_holes = False  # If true, absent pages count as written. See `_self_test`.
         try:
             self._open(number)
             self._self_test()
@@ -135,7 +139,7 @@ class Userfaultfd:
                 os.close(descriptor)
 
     def register(self, span: Span) -> None:
-        """This protects nothing yet: a page counts as written until it is first re-armed."""
+        """Register pages without protecting them. They count as written until re-armed."""
         argument = struct.pack("4Q", span[0], span[1] - span[0], _MODE_WP, 0)
         _ioctl(self._uffd, _UFFDIO_REGISTER, bytearray(argument))
 
@@ -145,17 +149,17 @@ class Userfaultfd:
 
     def questions(self, span: Span) -> tuple[bytearray, ...]:
         """Arguments for `any_written`, which a caller can keep for the next hit."""
-        sink = ctypes.addressof(self._sink)
-        written = _scan_argument(span, 0, sink, 1, 1, _WRITTEN_PAGES)
+        output = ctypes.addressof(self._unused_output)
+        written = _scan_argument(span, 0, output, 1, 1, _WRITTEN_PAGES)
         if self._misses_holes:
-            return written, _scan_argument(span, 0, sink, 1, 1, _ABSENT_PAGES)
+            return written, _scan_argument(span, 0, output, 1, 1, _ABSENT_PAGES)
         return (written,)
 
-    def any_written(self, questions: tuple[bytearray, ...]) -> bool:
-        """Stops at the first written page, and changes nothing."""
-        for question in questions:
+    def any_written(self, scans: tuple[bytearray, ...]) -> bool:
+        """Whether the scans find a written page. They stop at the first, and re-arm nothing."""
+        for scan in scans:
             try:  # This repeats `_ioctl`, to save every hit a call.
-                if fcntl.ioctl(self._pagemap, _PAGEMAP_SCAN, question):
+                if fcntl.ioctl(self._pagemap, _PAGEMAP_SCAN, scan):
                     return True
             except OSError as error:
                 reraise_interrupt(error)
@@ -183,7 +187,7 @@ class Userfaultfd:
         return list(map(tuple, self._scan(span, 0, _SMALL_PAGES).tolist()))
 
     def collapse(self, spans: list[Span]) -> None:
-        """Have unregistered ranges put on huge pages. That copies them, so nobody waits for it."""
+        """Put unregistered ranges back on huge pages, on another thread, as that copies them."""
 
         def work() -> None:
             for start, stop in spans:
@@ -192,11 +196,11 @@ class Userfaultfd:
         with ignoring(RuntimeError):  # At exit no thread can start, and none is needed.
             _thread.start_new_thread(work, ())
 
-    def _scan(self, span: Span, flags: int, kind: _Pages) -> Runs:
+    def _scan(self, span: Span, flags: int, kind: _PageFilter) -> Runs:
         (start, stop), found = span, []
         while start < stop:  # A full vector ends the walk early.
-            vector = np.empty((_REGIONS, 3), np.int64)  # Each row is a struct page_region.
-            argument = _scan_argument((start, stop), flags, address(vector), _REGIONS, 0, kind)
+            vector = np.empty((_MAX_RUNS, 3), np.int64)  # Each row is a struct page_region.
+            argument = _scan_argument((start, stop), flags, address(vector), _MAX_RUNS, 0, kind)
             found.append(vector[: _ioctl(self._pagemap, _PAGEMAP_SCAN, argument), :2])
             start = _SCAN.unpack(argument)[4]
         return found[0] if len(found) == 1 else np.concatenate(found)
@@ -204,14 +208,15 @@ class Userfaultfd:
     def _self_test(self) -> None:
         # Some kernels miss MADV_DONTNEED on a whole huge page. Such pages are then absent. Where a
         # huge page is too large to try, the kernel is assumed to be one of those.
-        if HUGE_PAGE <= _LARGEST_SELF_TEST and self._sees_changes():
+        if HUGE_PAGE <= _MAX_SELF_TEST_BYTES and self._sees_changes():
             return
         self._misses_holes = True
         if not self._sees_changes():
             raise KernelError(errno.EIO, "the kernel missed a write in the self-test")
 
     def _sees_changes(self) -> bool:
-        huge = HUGE_PAGE if HUGE_PAGE <= _LARGEST_SELF_TEST else PAGE
+        """Whether scans report a store, a system call's write and a dropped page."""
+        huge = HUGE_PAGE if HUGE_PAGE <= _MAX_SELF_TEST_BYTES else PAGE
         memory = aligned_bytes(huge + 2 * PAGE)
         memory[::PAGE] = 1
         start = address(memory)
@@ -229,11 +234,11 @@ class Userfaultfd:
 
         self.register(span)
         self.rearm(span)
-        questions = self.questions(span)
+        scans = self.questions(span)
         for change in (store, system_call, drop):
-            if self.any_written(questions):
+            if self.any_written(scans):
                 return False
             change()
-            if not self.any_written(questions) or not len(self.rearm(span)):
+            if not self.any_written(scans) or not len(self.rearm(span)):
                 return False
         return True

@@ -1,5 +1,6 @@
 """Finding changes by asking the kernel which pages were written."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -8,8 +9,9 @@ import numpy as np
 from memotable.cuda.driver import Driver
 from memotable.detect.base import Detector, DetectorLostError
 from memotable.detect.direct_io import why_writes_may_be_unseen
+from memotable.detect.reasons import PINNED
 from memotable.detect.regions import Region
-from memotable.detect.registry import PINNED, registry
+from memotable.detect.registry import registry
 from memotable.detect.userfaultfd import KernelError
 from memotable.host import Span
 from memotable.host.image import Image
@@ -17,11 +19,22 @@ from memotable.host.memory import HUGE_PAGE, PAGE
 from memotable.host.ranges import RangeSet, clip, round_out
 from memotable.sizes import MiB
 
-_SPARSEST = 64  # Watching also slows the writes to all that lies between the elements.
-_SEARCHED_ASIDE = 16 * MiB
+# A watch also slows writes to the gaps between a view's elements. So a view is not watched if it
+# spans more than this many times its own bytes.
+_MAX_SPARSITY = 64
+_MIN_BACKGROUND_SEARCH_BYTES = 16 * MiB  # From this size, the search for pins overlaps the upload.
 _SCAN_FAILED = "the kernel refused a scan"
 
-Questions: TypeAlias = list[tuple[Region, tuple[bytearray, ...]]]  # The arguments of some scans.
+Scans: TypeAlias = list[tuple[Region, tuple[bytearray, ...]]]  # PAGEMAP_SCAN's arguments.
+
+
+def why_only_digests(driver: Driver | None) -> str | None:
+    """Why no memory may be watched, if so: protection would hinder kernels that use host arrays."""
+    if os.environ.get("CUPY_ENABLE_UMP", "0") != "0":
+        return "CUPY_ENABLE_UMP lets kernels use host memory"
+    if driver is not None and driver.memory_model(driver.current_device()).host_page_tables:
+        return "the device shares the host's page tables"
+    return None
 
 
 class WatchDetector(Detector):
@@ -34,12 +47,12 @@ class WatchDetector(Detector):
     __slots__ = (
         "_driver",
         "_image",
+        "_known_dirty",
+        "_log_positions",
         "_pages",
-        "_pending_dirty",
+        "_pin_searches",
         "_regions",
-        "_searches",
-        "_versions",
-        "_written",
+        "_unreported",
         "covered",
     )
 
@@ -48,47 +61,48 @@ class WatchDetector(Detector):
         self._driver = driver
         self._pages = bounds[0] // PAGE * PAGE + PAGE, (bounds[1] - 1) // PAGE * PAGE
         self._regions: list[Region] = []
-        self._searches: list[tuple[Region, Callable[[], int | None]]] = []  # See `track`.
-        self._versions: dict[Region, int] = {}  # How far each region's log has been read.
-        self._pending_dirty = RangeSet()  # These were read from a log, and not yet reported.
-        self._written: Span | None = None  # A write was found here, and has not been re-armed.
+        self._pin_searches: list[tuple[Region, Callable[[], int | None]]] = []
+        self._log_positions: dict[Region, int] = {}  # How far each region's log has been read.
+        self._unreported = RangeSet()  # Written ranges that `changed` has yet to report.
+        self._known_dirty: Span | None = None  # A write was found here, and has not been re-armed.
         head, tail = image.offsets((0, self._pages[0])), image.offsets((self._pages[1], bounds[1]))
         self.covered = max(head[1], 0), min(tail[0], image.nbytes)
 
     def open(self) -> None:
-        """Raises DetectorLostError if there can be no watch. Either way, `close` must follow."""
+        """Register the pages, or raise DetectorLostError. Either way, `close` must follow."""
         image = self._image
         low, high = image.bounds
         if not image.ascends:
             raise DetectorLostError("its elements overlap")
         if self.covered[0] >= self.covered[1]:
             raise DetectorLostError("too few pages to watch")
-        if high - low > _SPARSEST * image.nbytes // image.dtype.itemsize * image.source.itemsize:
+        source_bytes = image.nbytes // image.dtype.itemsize * image.source.itemsize
+        if high - low > _MAX_SPARSITY * source_bytes:
             raise DetectorLostError("too sparse to watch")
-        if any(
-            low <= at < high and self._driver.pinned_span(at) for at in list(registry.pins_found)
-        ):
+        pins = list(registry.foreign_pins)
+        if any(low <= at < high and self._driver.pinned_span(at) for at in pins):
             raise DetectorLostError(PINNED)
         registry.subscribe(self, self._pages, self._regions)
-        self._versions = {region: region.version for region in self._regions}
+        self._log_positions = {region: region.version for region in self._regions}
 
     def track(self, spans: list[Span], is_sending: bool = False) -> list[Span]:
-        """With `is_sending`, `finish_searches` must follow the upload.
+        """Arm the pages under `spans`, and ask the driver whether any of them is pinned.
 
-        Asking the driver about every page takes as long as uploading it, so the two then overlap.
+        That search takes as long as an upload. With `is_sending` it may run in the background, and
+        `finish_pin_searches` must follow the upload.
         """
         if spans:
             pages = round_out(self._image.addresses((spans[0][0], spans[-1][1])), PAGE)
             self._rearm(pages, first_time=True, is_sending=is_sending)
             for span in spans:
-                self._pending_dirty.replace(span)
+                self._unreported.replace(span)
         return []
 
     def record(self, pieces: Sequence[Span], digests: list[bytes]) -> None:
         """A watch asks for no digests."""
 
-    def questions(self, span: Span) -> Questions:
-        """What `is_clean` asks the kernel about `span`. It holds for the life of this watch."""
+    def scans_for(self, span: Span) -> Scans:
+        """The scans that `is_clean` makes for `span`. They stay valid while this watch lives."""
         pages, found = round_out(self._image.addresses(span), PAGE), []
         for region in self._regions:
             start, stop = clip(pages, region.span)
@@ -96,27 +110,27 @@ class WatchDetector(Detector):
                 found.append((region, region.kernel.questions((start, stop))))
         return found
 
-    def is_clean(self, span: Span, questions: Questions | None = None) -> bool:
-        """Whether `changed` would find nothing. It takes no lock, so the order of reads matters."""
-        if span == self._written:  # One call asks up to three times.
+    def is_clean(self, span: Span, scans: Scans | None = None) -> bool:
+        """Whether `changed` would find nothing. This takes no lock: keep the order of reads."""
+        if span == self._known_dirty:  # One request can ask three times, and one scan is enough.
             return False
-        for region, scans in questions or self.questions(span):
+        for region, arguments in scans or self.scans_for(span):
             try:
-                if region.lost or region.kernel.any_written(scans):
-                    self._written = span
+                if region.lost or region.kernel.any_written(arguments):
+                    self._known_dirty = span
                     return False
             except KernelError:
                 region.lost = _SCAN_FAILED
-            if region.rearming or region.version != self._versions[region] or region.lost:
+            if region.rearming or region.version != self._log_positions[region] or region.lost:
                 return False
-        return not (self._pending_dirty and self._pending_dirty.overlapping(span))
+        return not (self._unreported and self._unreported.overlapping(span))
 
     def changed(self, span: Span) -> list[Span]:
         if self.is_clean(span):
             return []
         self._rearm(round_out(self._image.addresses(span), PAGE), first_time=False)
-        dirty = [(start, stop) for start, stop, _ in self._pending_dirty]
-        self._pending_dirty.clear()
+        dirty = [(start, stop) for start, stop, _ in self._unreported]
+        self._unreported.clear()
         return dirty
 
     def _raise_if_lost(self) -> None:
@@ -125,8 +139,8 @@ class WatchDetector(Detector):
                 raise DetectorLostError(region.lost)
 
     def _rearm(self, pages: Span, first_time: bool, is_sending: bool = False) -> None:
-        """Protect `pages`, and move all that the logs hold to `_pending_dirty`."""
-        self._written = None
+        """Protect `pages`, and move all that the logs hold to `_unreported`."""
+        self._known_dirty = None
         with registry.lock:
             self._scan(pages, first_time, is_sending)
             self._raise_if_lost()
@@ -146,31 +160,31 @@ class WatchDetector(Detector):
             except KernelError:
                 region.lost = _SCAN_FAILED
                 break
-            # Pinning marks pages as written, and from then on a device can write them unseen.
-            # Another watch may have armed them, and not yet have finished its own search.
-            if is_sending and part[1] - part[0] >= _SEARCHED_ASIDE:
-                self._searches.append((region, self._driver.start_pin_search(part)))
+            # A device can write pinned pages unseen. Pinning marks them as written, so only the
+            # written runs need a search. The first time, all pages do: another watch may have
+            # re-armed them, and not yet have finished its own search.
+            if is_sending and part[1] - part[0] >= _MIN_BACKGROUND_SEARCH_BYTES:
+                self._pin_searches.append((region, self._driver.start_pin_search(part)))
             else:
-                _note_pin(
-                    region, self._driver.find_pinned(np.array([part]) if first_time else runs)
-                )
+                searched = np.array([part]) if first_time else runs
+                _note_pin(region, self._driver.find_pinned(searched))
             if len(runs) and not region.lost and (cause := why_writes_may_be_unseen()) is not None:
                 region.lost = cause
 
-    def finish_searches(self) -> None:
-        while self._searches:
-            region, finish = self._searches[-1]
+    def finish_pin_searches(self) -> None:
+        while self._pin_searches:
+            region, finish = self._pin_searches[-1]
             _note_pin(region, finish())
-            del self._searches[-1]
+            del self._pin_searches[-1]
 
     def _read_logs(self) -> None:
         for region in self._regions:
             version = region.version
-            for run in region.written_since(self._versions[region]):
+            for run in region.written_since(self._log_positions[region]):
                 start, stop = clip(self._image.offsets(run), self.covered)
                 if start < stop:
-                    self._pending_dirty.add((start, stop))
-            self._versions[region] = version
+                    self._unreported.add((start, stop))
+            self._log_positions[region] = version
 
     def release_pages(self) -> None:
         """The part of `close` that takes no lock, and so is safe in a weak reference's callback."""
@@ -180,7 +194,8 @@ class WatchDetector(Detector):
                 region.close("closed")
 
     def close(self) -> None:
-        for region, _ in self._searches:  # Its other watches have lost the marks of any pin.
+        # Re-arming erased any pin's marks, so an unfinished search ends the other watches too.
+        for region, _ in self._pin_searches:
             region.lost = region.lost or "an upload was interrupted"
         self.release_pages()
         registry.prune(self._pages)
@@ -188,5 +203,5 @@ class WatchDetector(Detector):
 
 def _note_pin(region: Region, address: int | None) -> None:
     if address is not None:
-        registry.pins_found.append(address)
+        registry.foreign_pins.append(address)
         region.lost = PINNED

@@ -1,7 +1,7 @@
 """The floating-point errors of casts, which NumPy ignores, warns of or raises as `errstate` says.
 
-A hit makes no cast. So an entry notes which errors its casts have met, and sends those bytes again
-for a caller who would hear of them.
+A hit makes no cast. So an entry records which errors its casts raised, and uploads those bytes
+again for a caller whose `errstate` would report them.
 """
 
 import contextvars
@@ -12,26 +12,26 @@ import numpy as np
 
 T = TypeVar("T")
 
-# Narrowing each of these meets that error. The names are those of `np.errstate`.
-_CAUSES = {
+# Casting each value to float32 causes that error. The keys are those of `np.errstate`.
+_TRIGGERS = {
     "over": np.array([1e300]),
     "under": np.array([1e-300]),
     "invalid": np.array([0x7FF0_0000_0000_0001], np.uint64).view(np.float64),
 }
-_NAMES = {"overflow": "over", "underflow": "under", "invalid value": "invalid"}
-ALL = frozenset(_CAUSES)
+_KEY_BY_MESSAGE = {"overflow": "over", "underflow": "under", "invalid value": "invalid"}
+ALL = frozenset(_TRIGGERS)
 
 
 def report(errors: Collection[str]) -> None:
-    """Have NumPy meet the same errors, so that it warns or raises as it would have."""
-    np.concatenate([_CAUSES[name] for name in errors]).astype(np.float32)
+    """Cause these errors in NumPy, so that it warns or raises as the real cast would have."""
+    np.concatenate([_TRIGGERS[name] for name in errors]).astype(np.float32)
 
 
 def collect(errors: set[str], work: Callable[..., T], *arguments: Any) -> T:
-    """Run `work`, and add the errors that it meets to `errors` in place of reporting them."""
+    """Run `work`, and add the errors that it causes to `errors` in place of reporting them."""
 
     def run() -> T:
-        np.seterrcall(lambda name, _: errors.add(_NAMES.get(name, "invalid")))
+        np.seterrcall(lambda name, _: errors.add(_KEY_BY_MESSAGE.get(name, "invalid")))
         np.seterr(all="call")
         return work(*arguments)
 

@@ -38,7 +38,7 @@ class Image(NamedTuple):
     """The dense bytes that result from reading strided host memory and converting it to `dtype`.
 
     Ranges of an image are offsets into those bytes, and hold whole elements. An image keeps no
-    memory alive, so it may be read only while its user holds the array.
+    memory alive, so it may be read only while the caller holds the array.
     """
 
     address: int
@@ -90,7 +90,7 @@ class Image(NamedTuple):
         return -(-nbytes * (high - low) // (self.nbytes or 1))
 
     def addresses(self, span: Span) -> Span:
-        """Where a non-empty range of an image that ascends comes from."""
+        """The host addresses that a non-empty range is read from. The image must ascend."""
         if self.plain:
             return self.address + span[0], self.address + span[1]
         first, last = span[0] // self.dtype.itemsize, span[1] // self.dtype.itemsize - 1
@@ -130,7 +130,7 @@ class CopyPlan(NamedTuple):
 
     image: Image
     spans: Sequence[Span]
-    # These are sent too, and the upload returns a digest of each, taken from the very bytes that it
+    # More ranges to send. The upload returns a digest of each, taken from the very bytes that it
     # sent. Each is at most 2 MiB, or one element.
     digested: Sequence[Span] = ()
 

@@ -10,9 +10,9 @@ from memotable.host import Array
 
 Order: TypeAlias = Literal["C", "F"]
 
-_KEEP = None, "K", "A", "k", "a"
-_NUMERIC = frozenset("?bhilqBHILQefdFD")
-_REMEDIES = {
+_KEEP_ORDER = None, "K", "A", "k", "a"
+_NUMERIC_CHARS = frozenset("?bhilqBHILQefdFD")
+_REMEDY_BY_KIND = {
     "M": "view it as integers with a.view('int64')",
     "m": "view it as integers with a.view('int64')",
     "S": "view its bytes with a.view('uint8')",
@@ -37,7 +37,7 @@ def frozen(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def target_order(a: Array, order: str | None) -> Order:
     """The order that cupy.asarray gives."""
-    if order in _KEEP:
+    if order in _KEEP_ORDER:
         return "F" if a.ndim > 1 and a.flags.f_contiguous and not a.flags.c_contiguous else "C"
     if order in ("C", "c"):
         return "C"
@@ -47,18 +47,18 @@ def target_order(a: Array, order: str | None) -> Order:
 
 
 def order_for(obj: object, order: str | None) -> str | None:
-    """cupy.asarray keeps the order of an ndarray only, and not that of a DataFrame or a tensor."""
-    return "C" if order in _KEEP and not isinstance(obj, np.ndarray) else order
+    """The order to ask for. As in cupy.asarray, only an ndarray keeps its own; the rest get C."""
+    return "C" if order in _KEEP_ORDER and not isinstance(obj, np.ndarray) else order
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:
     """Refuse what CuPy cannot hold."""
-    if dtype.char in _NUMERIC and dtype.isbuiltin != 2:  # 2: defined by another package
+    if dtype.char in _NUMERIC_CHARS and dtype.isbuiltin != 2:  # 2: defined by another package
         return
     if issubclass(dtype.type, np.void) and not dtype.hasobject and dtype.subdtype is None:
         return
     if dtype.name != "bfloat16":
-        remedy = _REMEDIES.get(dtype.kind, "convert it to a numeric dtype first")
+        remedy = _REMEDY_BY_KIND.get(dtype.kind, "convert it to a numeric dtype first")
         named = dtype if str(dtype) == dtype.name else f"{dtype} ({dtype.name})"
         raise UnsupportedArrayError(f"a device cannot hold dtype {named}: {remedy}")
 

@@ -1,4 +1,4 @@
-"""Addresses, extents and raw bytes."""
+"""Host addresses: those of an array, views over raw memory, and operations on address ranges."""
 
 import ctypes
 import mmap

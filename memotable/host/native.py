@@ -17,7 +17,7 @@ def of_bytes(start: int, nbytes: int) -> NativeImage:
 
 
 def describe(image: Image) -> NativeImage | None:
-    """None means that there is no engine, or that only NumPy can do the image's cast."""
+    """The image for the engine, or None if there is no engine or only NumPy can do the cast."""
     if loader.why_unavailable():
         return None
     if image.plain:

@@ -12,10 +12,10 @@ from memotable.host.memory import array_at, bytes_at
 from memotable.host.ranges import total
 from memotable.sizes import KiB, MiB
 
-_SMALL = 128 * KiB  # Up to this size, the cost of a call counts for more than its speed.
+_MAX_SMALL_BYTES = 128 * KiB  # Up to this size, a call's overhead matters more than its throughput.
 
 
-def _parts(view: Array, start: int, stop: int) -> Iterator[Array]:
+def _subarrays(view: Array, start: int, stop: int) -> Iterator[Array]:
     """Sub-arrays that hold, one after the other, the elements `start` to `stop` of `view`."""
     if view.ndim == 1:
         yield view[start:stop]
@@ -24,25 +24,27 @@ def _parts(view: Array, start: int, stop: int) -> Iterator[Array]:
     first, skip = divmod(start, row)
     last, rest = divmod(stop, row)
     if first == last:
-        yield from _parts(view[first], skip, rest)
+        yield from _subarrays(view[first], skip, rest)
         return
     if skip:
-        yield from _parts(view[first], skip, row)
+        yield from _subarrays(view[first], skip, row)
         first += 1
     if first < last:
         yield view[first:last]
     if rest:
-        yield from _parts(view[last], 0, rest)
+        yield from _subarrays(view[last], 0, rest)
 
 
-def _pairs(image: Image, start: int, buffer: Array) -> Iterator[tuple[Array, Array]]:
+def _host_and_buffer_parts(
+    image: Image, start: int, buffer: Array
+) -> Iterator[tuple[Array, Array]]:
     """Parts of the host array, each with its place in `buffer`, which begins at offset `start`."""
     source, target = image.source, image.dtype
     if source == target:  # NumPy would copy a record field by field, and skip its padding.
         source = target = np.dtype(f"V{source.itemsize}") if source.names is not None else source
     host, flat = array_at(image.address, image.shape, image.strides, source), buffer.view(target)
     first, done = start // target.itemsize, 0
-    for part in _parts(host, first, first + flat.size):
+    for part in _subarrays(host, first, first + flat.size):
         yield part, flat[done : done + part.size].reshape(part.shape)
         done += part.size
 
@@ -52,14 +54,14 @@ def pack(image: Image, start: int, buffer: Array, quiet: bool = False) -> None:
     if image.plain:
         start += image.address
         source = bytes_at(start, start + buffer.size)
-        if buffer.size <= _SMALL:
+        if buffer.size <= _MAX_SMALL_BYTES:
             buffer.data[:] = source
         else:  # Unlike a memoryview, NumPy releases the GIL.
             buffer[:] = np.frombuffer(source, np.uint8)
         return
     if image.dtype.names is not None:
         buffer.fill(0)  # A cast skips the padding.
-    for part, place in _pairs(image, start, buffer):
+    for part, place in _host_and_buffer_parts(image, start, buffer):
         if not quiet:
             place[...] = part
             continue
@@ -69,7 +71,7 @@ def pack(image: Image, start: int, buffer: Array, quiet: bool = False) -> None:
 
 def unpack(image: Image, start: int, buffer: Array) -> None:
     """Write a byte buffer to the host array, from offset `start` of its image on."""
-    for part, values in _pairs(image, start, buffer):
+    for part, values in _host_and_buffer_parts(image, start, buffer):
         part[...] = values
 
 
@@ -77,7 +79,8 @@ def digest_pieces(image: Image, pieces: Sequence[Span]) -> list[bytes]:
     """The xxh3-128 digest of each piece of an image, as the host's memory is now."""
     nbytes = total(pieces)
     # The engine hashes no faster than xxhash itself, so it needs work to share or to gather.
-    if nbytes > (2 * MiB if image.plain else _SMALL) and (described := native.describe(image)):
+    is_large = nbytes > (2 * MiB if image.plain else _MAX_SMALL_BYTES)
+    if is_large and (described := native.describe(image)):
         ranges = [(start, stop, True) for start, stop in pieces]
         if result := loader.engine().digest(described, ranges, tuning.for_digest(nbytes)):
             return list(result[0])

@@ -17,6 +17,7 @@ def total(spans: Iterable[Span]) -> int:
 
 
 def round_out(span: Span, step: int) -> Span:
+    """Widen `span` to multiples of `step`."""
     return span[0] // step * step, -(-span[1] // step) * step
 
 
@@ -43,14 +44,14 @@ class RangeMap(list[tuple[int, int, V]]):
 
     def overlapping(self, span: Span) -> list[tuple[int, int, V]]:
         """The whole items that overlap `span`."""
-        start, stop = span
+        start, stop = span  # This repeats `_indices`, to save every hit a call.
         first = bisect_left(self, (start,))
         if first and self[first - 1][1] > start:
             first -= 1
         return self[first : bisect_left(self, (stop,), first)] if start < stop else []
 
     def within(self, span: Span) -> list[tuple[int, int, V]]:
-        """The same items, cut to `span`."""
+        """The items that overlap `span`, cut to it."""
         if items := self.overlapping(span):
             if (first := items[0])[0] < span[0]:
                 items[0] = span[0], first[1], first[2]
@@ -89,7 +90,7 @@ class RangeMap(list[tuple[int, int, V]]):
 
 
 class RangeSet(RangeMap[None]):
-    """Ranges that touch are joined."""
+    """A set of bytes, kept as ranges. Ranges that touch are joined."""
 
     __slots__ = ()
 

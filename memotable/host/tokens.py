@@ -20,7 +20,7 @@ _native: Any = loader.extension() if np.__version__.startswith("2.") else None
 
 
 class Token:
-    """It dies when its array does, or is resized. Its fields are for the search for holders."""
+    """Dies when its array dies or is resized. Only the holder search reads the fields."""
 
     __slots__ = ("__weakref__", "array_id", "nbytes", "start", "type_id")
 
@@ -39,5 +39,5 @@ def token_of(a: Array) -> object:
 
 
 def hold(a: Array) -> object:
-    """An object that keeps the memory of `a`, which owns it, where it is."""
+    """An object that keeps `a`'s memory from being freed or moved. `a` must own that memory."""
     return (a, weakref.ref(a)) if token_of(a) is a else _native.hold_memory(a)
