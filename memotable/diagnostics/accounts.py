@@ -1,8 +1,6 @@
 """Splitting the driver's figure for a device, so that every byte is counted once."""
 
-import bisect
-import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from memotable.concurrency.interrupts import ignoring
@@ -11,40 +9,28 @@ from memotable.cuda.device import Device, in_cupy_pool
 from memotable.cuda.driver import Driver
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.summary import CONTEXT_PARTS
+from memotable.host.ranges import RangeSet
 from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.memory import PoolUsage
 from memotable.memory.block import Block, State
 
 
-class _Extents:
-    """Answers whether an address is in any of some blocks, which may overlap."""
-
-    def __init__(self, blocks: Iterable[Block]) -> None:
-        spans = sorted((block.ptr, block.ptr + block.nbytes) for block in blocks)
-        self._starts = [start for start, _ in spans]
-        self._reach = list(itertools.accumulate((stop for _, stop in spans), max))
-
-    def cover(self, address: int) -> bool:
-        at = bisect.bisect_right(self._starts, address)
-        return at > 0 and address < self._reach[at - 1]
-
-
 def describe_devices(
     backend: Backend, idle: Collection[Block], inventory: Inventory
 ) -> list[dict[str, Any]]:
-    """The current device, and each that memotable or a library holds memory on.
+    """A record for the current device, and for each that memotable or a library holds memory on.
 
     `idle` are the idle entries' blocks. The libraries' caches are added to `inventory`.
     """
     inventory.add_pinned(backend.framework.libraries)
     try:
         backend.current()
-    except MemoryError:  # taking note of a new context needs a byte, and the device is full
+    except MemoryError:  # Registering a new context allocates a byte, and the device is full.
         if not backend.devices:
             return [_describe_unused(backend, inventory)]
     in_use: set[int] = set()
     for library in backend.framework.libraries:
-        with ignoring(Exception):  # Some of these come from private interfaces.
+        with ignoring(Exception):  # Some libraries are asked through private interfaces.
             in_use.update(library.devices())
     records = []
     for ordinal in sorted({*backend.devices, *in_use}):
@@ -53,7 +39,7 @@ def describe_devices(
         contexts.sort(key=lambda context: (not context.primary, context.id))
         if contexts or (device is not None and device.blocks):
             with contexts[0] if contexts else backend.primary(ordinal) as current:
-                records.append(_describe(current, contexts, idle, inventory))
+                records.append(_describe_used(current, contexts, idle, inventory))
         elif ordinal in in_use:  # Otherwise asking would start a context, of hundreds of MiB.
             with backend.driver.pushed(backend.driver.primary_handle(ordinal)):
                 records.append(_describe_unused(backend, inventory))
@@ -61,6 +47,7 @@ def describe_devices(
 
 
 def _describe_unused(backend: Backend, inventory: Inventory) -> dict[str, Any]:
+    """The record of the current device, on which memotable holds nothing."""
     driver, framework = backend.driver, backend.framework
     with driver.relaxed():
         ordinal = driver.current_device()
@@ -68,7 +55,7 @@ def _describe_unused(backend: Backend, inventory: Inventory) -> dict[str, Any]:
         return _record(driver, ordinal, [], 0, framework.foreign_pools(ordinal))
 
 
-def _describe(
+def _describe_used(
     current: Context, contexts: list[Context], idle: Collection[Block], inventory: Inventory
 ) -> dict[str, Any]:
     device, framework = current.device, current.framework
@@ -76,17 +63,19 @@ def _describe(
     foreign = framework.foreign_pools(device.ordinal) if current.primary else {}
     inventory.add_device(framework.libraries if current.primary else (), device.ordinal)
     blocks = [block for block in list(device.blocks) if block.state is not State.FREED]
-    own = _Extents(block for block in blocks if block.source is None)
+    own = RangeSet()
+    for span in sorted((b.ptr, b.ptr + b.nbytes) for b in blocks if b.source is None):
+        own.add(span)
     for block in blocks:
-        if block.source is not None and own.cover(block.ptr):
-            continue  # an array of ours that was inserted: its own block counts
-        if (library := _lender(block)) and (pool := foreign.get(library)):
+        if block.source is not None and own.covers((block.ptr, block.ptr + 1)):
+            continue  # This is an inserted array of ours, which its own block has counted.
+        if (library := _pool_library(block)) and (pool := foreign.get(library)):
             foreign[library] = pool._replace(live=max(pool.live - block.nbytes, 0))
         if block.context not in held:  # a pool's block can outlive its context
             held[block.context] = dict.fromkeys(CONTEXT_PARTS, 0)
-        held[block.context][_part(block, idle)] += block.nbytes
+        held[block.context][_part_of(block, idle)] += block.nbytes
     rows = [{"id": c.id, "primary": c.primary, **parts} for c, parts in held.items()]
-    record = _record(current.driver, device.ordinal, rows, _pooled(device), foreign)
+    record = _record(current.driver, device.ordinal, rows, _idle_pool_bytes(device), foreign)
     device.note_free(record["free_bytes"])
     return record
 
@@ -123,13 +112,14 @@ def _record(
     }
 
 
-def _part(block: Block, idle: Collection[Block]) -> str:
+def _part_of(block: Block, idle: Collection[Block]) -> str:
+    """Which of CONTEXT_PARTS the block counts under."""
     if block.state is State.KEPT:
         return "idle" if block in idle else "in_use"
     return "detached" if block.state is State.DETACHED else "pending"
 
 
-def _lender(block: Block) -> str | None:
+def _pool_library(block: Block) -> str | None:
     """The library whose pool has counted this block already."""
     resource, source = block.resource, block.source
     if resource is not None:
@@ -137,7 +127,7 @@ def _lender(block: Block) -> str | None:
     return None if source is None else block.context.framework.pool_of(source)
 
 
-def _pooled(device: Device) -> int:
+def _idle_pool_bytes(device: Device) -> int:
     nbytes = 0
     for resource in device.resources.outermost():
         with ignoring(Exception):  # a user's broken resource must not cost the report

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from memotable.diagnostics.holders import Findings
+from memotable.diagnostics.holders import SearchResult
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.summary import Record
 
-_Row = tuple[dict[str, Any], dict[str, Any]]
+_Row = tuple[dict[str, Any], dict[str, Any]]  # An item of "holders", and of "holder_details".
 
 
-def blame(found: Findings, inventory: Inventory, devices: Sequence[Record]) -> dict[str, Any]:
-    rows = sorted([*_arrays(found), *_caches(inventory)], key=lambda row: -row[0]["nbytes"])
+def blame(found: SearchResult, inventory: Inventory, devices: Sequence[Record]) -> dict[str, Any]:
+    """The report's "holders", "holder_details" and "remainder"."""
+    rows = sorted([*_array_rows(found), *_cache_rows(inventory)], key=lambda row: -row[0]["nbytes"])
     totals = [total for _, total, _ in found.totals] + found.unnamed
     # Idle entries and cached memory are explained whether or not they have a holder.
     held = sum(total.nbytes - total.idle - total.trapped for total in totals)
@@ -27,13 +28,13 @@ def blame(found: Findings, inventory: Inventory, devices: Sequence[Record]) -> d
             "holders": len(found.unnamed),
             "nbytes": sum(total.nbytes for total in found.unnamed),
             "unheld_bytes": max(live - held, 0),
-            # An allocator that has no figures, such as RMM, has its arrays in the device's rest.
+            # Arrays from an allocator that gives no figures, such as RMM, count under "other".
             "other_bytes": max(other - max(held - live, 0), 0),
         },
     }
 
 
-def _arrays(found: Findings) -> Iterator[_Row]:
+def _array_rows(found: SearchResult) -> Iterator[_Row]:
     for path, total, largest in found.totals:
         parts = {"graph": total.graph, "trapped": total.trapped, "idle": total.idle}
         yield (
@@ -42,8 +43,8 @@ def _arrays(found: Findings) -> Iterator[_Row]:
         )
 
 
-def _caches(inventory: Inventory) -> Iterator[_Row]:
-    """A cache that consists of live blocks is a holder like any other, over all devices."""
+def _cache_rows(inventory: Inventory) -> Iterator[_Row]:
+    """A row for each library cache that consists of live blocks, summed over the devices."""
     sizes: Counter[tuple[str, str]] = Counter()
     for _, _, cache in inventory.caches:
         if cache.blocks:

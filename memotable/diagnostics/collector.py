@@ -1,4 +1,4 @@
-"""Keeping the garbage collector off while we look, so that garbage can be named as a holder."""
+"""Pausing the garbage collector during a report, so that garbage can be named as a holder."""
 
 import gc
 import threading
@@ -9,8 +9,8 @@ from memotable.concurrency.interrupts import Guard
 from memotable.concurrency.locks import short_lock
 
 _lock = short_lock()
-_pauses: dict[object, int] = {}  # Each pause has a token, and belongs to a thread.
-_must_restart = False  # A pause has found the collector on, so the last to end turns it on again.
+_pauses: dict[object, int] = {}  # The thread of each pause, by the pause's token.
+_must_restart = False  # The collector was on, so the last pause to end turns it on again.
 
 
 def paused() -> Guard[None]:

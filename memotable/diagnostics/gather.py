@@ -4,7 +4,7 @@ import datetime
 import heapq
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import psutil
@@ -14,44 +14,43 @@ from memotable.cache.stats import Stats, format_site, total
 from memotable.cache.store import Store, open_stores
 from memotable.copy.staging.pins import pins_of
 from memotable.cuda.context import Backend
+from memotable.cuda.device import Device
+from memotable.detect import reasons
 from memotable.detect.registry import registry
 from memotable.diagnostics.accounts import describe_devices
 from memotable.diagnostics.blame import blame
-from memotable.diagnostics.holders import Findings, Holder, Question, find_holders
+from memotable.diagnostics.holders import Holder, Question, SearchResult, Stray, find_holders
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.search.allocations import Claim
 from memotable.diagnostics.traffic import traffic
 from memotable.memory.block import Block, State
 
 SCHEMA = 1
-_SEARCHED = 20  # the largest entries, whose holders are looked for
-_REASONS = {
-    "private memory": "its memory is private, so the kernel reports each write",
-    "small": "it is small, so reading it is as quick as asking the kernel",
-    "not yet watched": "a watch is worth its cost only once there has been a hit",
-    "trusted": "validate='trust'",
-}
+_MAX_SEARCHED_ENTRIES = 20  # Holders are named for this many of the largest entries.
 
 Data = dict[str, Any]
 
 
-class _Row(NamedTuple):
+class _EntryRow(NamedTuple):
+    """An item of the report's "entries", and what the holder search needs to know of it."""
+
     data: Data
-    host: Callable[[], object]  # a weak reference
-    lent: Block | None  # if an array over it may be alive
+    host: Callable[[], object]  # A weak reference to the entry's owner.
+    lent: Block | None  # The largest block that a device array may still be using.
 
 
 def gather(backends: list[Backend], only: list[Store] | None, seconds: float | None) -> Data:
-    """Devices and holders are described whole. Tables, entries and waste are those of `only`.
+    """The data of `Report.to_dict`.
 
-    `seconds` is the time that the holder search may take. None skips it.
+    `only` limits the tables, entries and waste to those stores; the rest covers the process.
+    `seconds` is the time that the holder search may take. None skips the search.
     """
     for backend in backends:
         backend.driver.refuse_if_forked()
         backend.sweep()
-    everyone = [store for store in open_stores() if store.backend in backends]
-    stores = everyone if only is None else only
-    entries = {store: store.live_entries() for store in (*everyone, *stores)}
+    all_stores = [store for store in open_stores() if store.backend in backends]
+    stores = all_stores if only is None else only
+    entries = {store: store.live_entries() for store in (*all_stores, *stores)}
     idle = {
         block: entry
         for some in entries.values()
@@ -60,17 +59,20 @@ def gather(backends: list[Backend], only: list[Store] | None, seconds: float | N
         if (block := extent.block) and not extent.in_use
     }
     inventory = Inventory()
-    devices = [each for r in backends for each in describe_devices(r, idle, inventory)]
-    blocks = [b for r in backends for d in list(r.devices.values()) for b in list(d.blocks)]
+    devices = [row for backend in backends for row in describe_devices(backend, idle, inventory)]
+    all_devices = [device for backend in backends for device in list(backend.devices.values())]
+    blocks = [block for device in all_devices for block in list(device.blocks)]
     rows = [row for store in stores for row in _entry_rows(store, entries[store], idle)]
     rows += [_detached_row(b) for b in blocks if b.state is State.DETACHED and b.nbytes]
     rows.sort(key=lambda row: -row.data["nbytes"])
     stats = [store.stats() for store in stores]
     if seconds is None:
-        searched = _no_search()
+        found = SearchResult([], [])
+        holders = blame(found, Inventory(), [])
     else:
-        found = _search(rows[:_SEARCHED], _claims(blocks, idle, inventory), inventory, seconds)
-        searched = blame(found, inventory, devices) | _findings(found)
+        claims = _claims(blocks, idle, inventory)
+        found = _search(rows[:_MAX_SEARCHED_ENTRIES], claims, inventory, seconds)
+        holders = blame(found, inventory, devices)
     return {
         "schema": SCHEMA,
         "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -82,24 +84,29 @@ def gather(backends: list[Backend], only: list[Store] | None, seconds: float | N
         "entries": [row.data for row in rows],
         "waste": _waste(stores),
         "transfers": traffic.rows(),
-        "history": _history(backends),
-        "usage": _usage(backends),
+        "history": _time_series({d: d.history for d in all_devices}, "nbytes", "event"),
+        "usage": _time_series({d: d.usage for d in all_devices}, "used_bytes"),
         "caches": inventory.rows(),
-        **searched,
+        **holders,
+        "strays": list(map(_stray_row, found.strays)),
+        "search": {
+            "ran": seconds is not None,
+            "complete": found.complete,
+            "seconds": found.seconds,
+        },
     }
 
 
 def _table(store: Store, stats: Stats) -> Data:
-    limit = store.limit_as_given
     return {
         "name": store.name,
         "validate": store.validate,
-        "limit": limit,
+        "limit": store.limit_as_given,
         "stats": stats.to_dict(),
     }
 
 
-def _entry_rows(store: Store, entries: list[Entry], idle: Collection[Block]) -> Iterator[_Row]:
+def _entry_rows(store: Store, entries: list[Entry], idle: Collection[Block]) -> Iterator[_EntryRow]:
     now = time.monotonic()
     names: dict[Any, str] = {}  # NumPy takes longer to name a dtype than the rest of a row takes.
     for entry in entries:
@@ -118,16 +125,16 @@ def _entry_rows(store: Store, entries: list[Entry], idle: Collection[Block]) -> 
             "hits": entry.hits,
             "state": "loading" if None in blocks else "in use" if in_use else "idle",
             "validation": entry.monitor.method,
-            "reason": _REASONS.get(entry.monitor.reason, entry.monitor.reason),
+            "reason": reasons.EXPLANATIONS.get(entry.monitor.reason, entry.monitor.reason),
             "site": format_site(entry.site),
             "holders": [],
         }
         # Whoever inserted an array may still have it, though the entry is idle.
         lent = in_use or [block for block in blocks if block and block.source is not None]
-        yield _Row(data, entry.owner, max(lent, key=lambda block: block.nbytes, default=None))
+        yield _EntryRow(data, entry.owner, max(lent, key=lambda block: block.nbytes, default=None))
 
 
-def _detached_row(block: Block) -> _Row:
+def _detached_row(block: Block) -> _EntryRow:
     """A private copy, or a shared array whose entry has gone. Only its size is on record."""
     data: Data = {
         "table": None,
@@ -144,7 +151,7 @@ def _detached_row(block: Block) -> _Row:
         "site": None,
         "holders": [],
     }
-    return _Row(data, lambda: None, block)
+    return _EntryRow(data, lambda: None, block)
 
 
 def _claims(blocks: list[Block], idle: dict[Block, Entry], inventory: Inventory) -> list[Claim]:
@@ -158,84 +165,63 @@ def _claims(blocks: list[Block], idle: dict[Block, Entry], inventory: Inventory)
 
 
 def _search(
-    rows: list[_Row], claims: list[Claim], inventory: Inventory, seconds: float
-) -> Findings:
-    """Add their holders to `rows`, and correct the inventory's estimates."""
+    rows: list[_EntryRow], claims: list[Claim], inventory: Inventory, seconds: float
+) -> SearchResult:
+    """Run the holder search, fill in each row's holders, and correct the inventory's estimates."""
     hosts = [row.host for row in rows]
     pointers = [row.lent.ptr if row.lent else 0 for row in rows]
     found = find_holders(Question(hosts, pointers, claims, inventory.segments), seconds)
     for row, host, device in zip(rows, found.hosts, found.pointers, strict=True):
-        row.data["holders"] = _held("host", host) + _held("device", device)
-    inventory.settle(found.held)
+        row.data["holders"] = _holder_rows("host", host) + _holder_rows("device", device)
+    inventory.correct_estimates(found.held)
     return found
 
 
-def _findings(found: Findings) -> Data:
-    strays = [
-        {
-            "library": stray.library,
-            "device": stray.device,
-            "nbytes": stray.nbytes,
-            "shape": stray.shape,
-            "dtype": stray.dtype,
-            "holders": _held("device", stray.holder),
-        }
-        for stray in found.strays
-    ]
-    search = {"ran": True, "complete": found.complete, "seconds": found.seconds}
-    return {"strays": strays, "search": search}
+def _stray_row(stray: Stray) -> Data:
+    return {
+        "library": stray.library,
+        "device": stray.device,
+        "nbytes": stray.nbytes,
+        "shape": stray.shape,
+        "dtype": stray.dtype,
+        "holders": _holder_rows("device", stray.holder),
+    }
 
 
-def _no_search() -> Data:
-    search = {"ran": False, "complete": False, "seconds": 0.0}
-    return blame(Findings([], []), Inventory(), []) | {"strays": [], "search": search}
-
-
-def _held(side: str, holder: Holder | None) -> list[Data]:
+def _holder_rows(side: str, holder: Holder | None) -> list[Data]:
     return [] if holder is None else [{"of": side, "kind": holder.kind, "path": holder.path}]
 
 
 def _waste(stores: list[Store]) -> list[Data]:
-    """Only lines that have done it more than once: one upload is what any array costs."""
-    lines: dict[tuple[str, str], Data] = {}
-    repeats: Counter[str] = Counter()
+    """Uploads that never hit, by call site and cause. A site with only one is left out."""
+    uploads: Counter[tuple[str, str]] = Counter()
+    sizes: Counter[tuple[str, str]] = Counter()
+    uploads_by_site: Counter[str] = Counter()
     for store in stores:
         with store.lock:
             rows = [(key, list(row)) for key, row in list(store.waste.rows.items())]
-        for (where, cause), (uploads, nbytes) in rows:
+        for (where, cause), (number, nbytes) in rows:
             site = format_site(where) or "unknown"
-            blank = {"site": site, "uploads": 0, "nbytes": 0, "cause": cause}
-            line = lines.setdefault((site, cause), blank)
-            line["uploads"] += uploads
-            line["nbytes"] += nbytes
-            repeats[site] += uploads
-    wasteful = (line for line in lines.values() if repeats[line["site"]] > 1)
-    return sorted(wasteful, key=lambda line: -line["nbytes"])
+            uploads[site, cause] += number
+            sizes[site, cause] += nbytes
+            uploads_by_site[site] += number
+    return [
+        {"site": site, "uploads": uploads[site, cause], "nbytes": nbytes, "cause": cause}
+        for (site, cause), nbytes in sizes.most_common()
+        if uploads_by_site[site] > 1
+    ]
 
 
-def _history(backends: list[Backend]) -> list[Data]:
-    histories = [
-        [(when, device.ordinal, nbytes, event) for when, nbytes, event in list(device.history)]
-        for backend in backends
-        for device in list(backend.devices.values())
+def _time_series(logs: dict[Device, Iterable[tuple[Any, ...]]], *keys: str) -> list[Data]:
+    """Merge the devices' logs, oldest first. An item is a time and a value for each key."""
+    series = [
+        [(when, device.ordinal, *values) for when, *values in list(log)]
+        for device, log in logs.items()
     ]
     now = time.monotonic()
     return [
-        {"seconds": round(when - now, 6), "device": device, "nbytes": nbytes, "event": event}
-        for when, device, nbytes, event in heapq.merge(*histories)
-    ]
-
-
-def _usage(backends: list[Backend]) -> list[Data]:
-    readings = [
-        [(when, device.ordinal, nbytes) for when, nbytes in list(device.usage)]
-        for backend in backends
-        for device in list(backend.devices.values())
-    ]
-    now = time.monotonic()
-    return [
-        {"seconds": round(when - now, 6), "device": device, "used_bytes": nbytes}
-        for when, device, nbytes in heapq.merge(*readings)
+        {"seconds": round(when - now, 6), "device": ordinal, **dict(zip(keys, values, strict=True))}
+        for when, ordinal, *values in heapq.merge(*series)
     ]
 
 

@@ -20,7 +20,7 @@ def growth(later: Record, earlier: Record) -> dict[str, Any]:
         "complete": all(each["complete"] for each in searches),
         "seconds": max(each["seconds"] for each in searches),
     }
-    grown = list(_holders(later, earlier)) if search["ran"] else []
+    grown = list(_grown_holders(later, earlier)) if search["ran"] else []
     grown.sort(key=lambda pair: -pair[0]["nbytes"])
     return {
         "schema": later["schema"],
@@ -28,46 +28,46 @@ def growth(later: Record, earlier: Record) -> dict[str, Any]:
         "since": earlier["created"],
         "holders": [row for row, _ in grown],
         "holder_details": [details for _, details in grown],
-        "remainder": _minus(later["remainder"], earlier["remainder"]),
-        "devices": list(_devices(later, earlier)),
-        "process": _minus(later["process"], earlier["process"]),
+        "remainder": _difference(later["remainder"], earlier["remainder"]),
+        "devices": list(_device_changes(later, earlier)),
+        "process": _difference(later["process"], earlier["process"]),
         "transfers": transfers.since(later["transfers"], earlier["transfers"]),
         "search": search,
     }
 
 
-def _minus(later: Record, earlier: Record) -> dict[str, int]:
+def _difference(later: Record, earlier: Record) -> dict[str, int]:
     return {name: value - earlier.get(name, 0) for name, value in later.items()}
 
 
-def _holders(later: Record, earlier: Record) -> Iterator[tuple[Record, Record]]:
+def _grown_holders(later: Record, earlier: Record) -> Iterator[tuple[Record, Record]]:
     before: dict[str, Counter[str]] = {row["path"]: Counter() for row in later["holders"]}
     for row, details in zip(earlier["holders"], earlier["holder_details"], strict=True):
         # A container that has grown is one row, where its few items may have had their own.
         path = row["path"]
         if path not in before:
-            path = max((p for p in before if _contains(p, row["path"])), key=len, default=path)
+            path = max((p for p in before if _is_prefix(p, row["path"])), key=len, default=path)
         if path in before:
             before[path].update(details["parts"], nbytes=row["nbytes"], arrays=row["arrays"])
     for row, details in zip(later["holders"], later["holder_details"], strict=True):
         old = before[row["path"]]
         if row["nbytes"] > old["nbytes"]:
             change = {name: row[name] - old[name] for name in ("nbytes", "arrays")}
-            yield row | change, details | {"parts": _minus(details["parts"], old)}
+            yield row | change, details | {"parts": _difference(details["parts"], old)}
 
 
-def _contains(outer: str, inner: str) -> bool:
+def _is_prefix(outer: str, inner: str) -> bool:
     """Whether `inner` is `outer` with more steps, as "x[0] in f()" is "x in f()"."""
     expression, _, place = outer.partition(" in ")
     return inner.startswith((f"{expression}.", f"{expression}[")) and inner.endswith(place)
 
 
-def _devices(later: Record, earlier: Record) -> Iterator[Record]:
+def _device_changes(later: Record, earlier: Record) -> Iterator[Record]:
     before = {(device["backend"], device["device"]): device for device in earlier["devices"]}
     for device in later["devices"]:
         old = before.get((device["backend"], device["device"]), {})
         yield {
             **{name: device[name] for name in ("backend", "device", "name")},
             "used_bytes": device["used_bytes"] - old.get("used_bytes", 0),
-            "split": _minus(device["split"], old.get("split", {})),
+            "split": _difference(device["split"], old.get("split", {})),
         }

@@ -15,10 +15,10 @@ from memotable.diagnostics import collector
 from memotable.diagnostics.search import paths
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.allocations import Allocations, Claim
-from memotable.diagnostics.search.folding import Folding
+from memotable.diagnostics.search.grouping import Grouping
 from memotable.diagnostics.search.roots import Root, Roots
 from memotable.diagnostics.search.steps import Steps
-from memotable.diagnostics.search.totals import Total, add_up
+from memotable.diagnostics.search.totals import Total, totals_by_holder
 from memotable.diagnostics.search.unreached import held_from_outside, in_naming_order, unreached
 from memotable.diagnostics.search.views import NUMPY, base_of
 from memotable.diagnostics.search.walk import OutOfTimeError, Walk
@@ -27,9 +27,10 @@ from memotable.host.tokens import Token
 from memotable.libraries import peek
 from memotable.libraries.memory import Segment, of_all_libraries
 
-_WALKING = 0.8  # The walk may take this share of the time. Adding up and naming take the rest.
-_MAX_NAMED = 1000
-_OUTPUT = re.compile(r"Out\[\d+\]")
+_WALK_TIME_FRACTION = 0.8  # Adding up and naming take the rest of the time limit.
+# The largest holders are named even after the deadline, since the answer is worth a short delay.
+_MIN_NAMED, _MAX_NAMED = 20, 1000
+_NOTEBOOK_OUTPUT = re.compile(r"Out\[\d+\]")
 
 # One search at a time: two would walk each other's records. Taken with no other lock of ours held,
 # and never waited for past the time limit.
@@ -50,7 +51,7 @@ class Holder:
 
 @dataclass(frozen=True)
 class Stray:
-    """A device allocation that is not ours.
+    """A device allocation that memotable did not make.
 
     `nbytes` is the allocation's. `shape` and `dtype` are those of the array that `holder` names.
     """
@@ -65,41 +66,42 @@ class Stray:
 
 @dataclass(frozen=True)
 class Question:
-    """The search names the holder of each of `hosts`, and of an array at each of `pointers`."""
+    """What to search for: the holder of each of `hosts`, and of an array at each of `pointers`."""
 
-    hosts: Sequence[Callable[[], object]] = ()  # These are weak references.
-    pointers: Sequence[int] = ()  # Each lies in a claim, or in an array of a library's.
+    hosts: Sequence[Callable[[], object]] = ()  # Weak references to host arrays.
+    pointers: Sequence[int] = ()  # Device addresses, each in `claims` or in a library's array.
     claims: Sequence[Claim] = ()
     segments: Sequence[Segment] = ()
-    strays: int = 10
+    strays: int = 10  # How many of the largest to report.
 
 
 @dataclass
-class Findings:
-    """`hosts` and `pointers` parallel the question's, with None where no holder was found."""
+class SearchResult:
+    """What was found. `hosts` and `pointers` match those asked for, with None for no holder."""
 
     hosts: list[Holder | None]
     pointers: list[Holder | None]
     strays: list[Stray] = field(default_factory=list)
     # Each has the holder's path, its total, and the holder of its largest array. Largest first.
     totals: list[tuple[str, Total, Holder]] = field(default_factory=list)
-    unnamed: list[Total] = field(default_factory=list)  # These are too small, or came too late.
-    held: set[int] = field(default_factory=set)  # The allocations that arrays keep start here.
+    unnamed: list[Total] = field(default_factory=list)  # Past `_MAX_NAMED` or the deadline.
+    held: set[int] = field(default_factory=set)  # Start addresses of allocations that arrays use.
     complete: bool = False
     seconds: float = 0.0
 
 
-def find_holders(question: Question, seconds: float = 5.0) -> Findings:
-    """Gives up within `seconds`, with what it has found by then.
+def find_holders(question: Question, seconds: float = 5.0) -> SearchResult:
+    """Search the heap for holders. After `seconds`, return what has been found so far.
 
-    Runs no code of the objects that it meets, collects no garbage, and keeps nothing alive.
+    The search runs no code of the objects that it meets, collects no garbage and keeps nothing
+    alive.
     """
     start = time.monotonic()
-    found = Findings([None] * len(question.hosts), [None] * len(question.pointers))
+    found = SearchResult([None] * len(question.hosts), [None] * len(question.pointers))
     if atomic(_searching.acquire, True, min(max(seconds, 0), threading.TIMEOUT_MAX)):
         try:
             with collector.paused():
-                _Search(question, start + seconds * _WALKING).run(found, start + seconds)
+                _Search(question, start + seconds * _WALK_TIME_FRACTION).run(found, start + seconds)
         finally:
             _searching.release()
     found.seconds = time.monotonic() - start
@@ -121,31 +123,31 @@ class _Search:
         self._steps = Steps()
         self._labels: dict[int, Root] = {}
         self._groups: dict[tuple[bool, int], int] = {}
-        # From these nodes on, the walk is among what C code holds, and then among garbage.
-        self._first_unnamed = self._first_garbage = float("inf")
+        # Nodes come in three runs: reached from a variable, held only by C code, and garbage.
+        self._first_held_by_c = self._first_garbage = float("inf")
 
-    def run(self, found: Findings, deadline: float) -> None:
+    def run(self, found: SearchResult, deadline: float) -> None:
         work: Callable[[], None] = partial(self._find, found, deadline)
         for library in self._libraries:
-            work = partial(library.while_reading, work)
+            work = partial(library.run_without_user_hooks, work)
         with always(self._walk.close):
             work()
 
-    def _find(self, found: Findings, deadline: float) -> None:
+    def _find(self, found: SearchResult, deadline: float) -> None:
         try:
             self._explore_from_roots()
-            self._explore_the_rest()
+            self._explore_unreached()
             found.complete = True
         except OutOfTimeError:
             pass
         question, walk = self._question, self._walk
         allocations = Allocations(walk, question.claims)
         owners = dict(zip(map(id, self._owners), self._owner_nodes(allocations), strict=True))
-        keepers = self._keepers(allocations, owners)
+        blamed_nodes = self._blamed_nodes(allocations, owners)
         namespaces = {key for key, root in self._labels.items() if root.is_namespace}
-        arrays = np.concatenate([allocations.array_nodes, keepers[keepers >= 0]])
-        places = Folding(walk, arrays, namespaces).places(self._group_of)
-        totals = add_up(allocations, keepers, places, question.segments)
+        arrays = np.concatenate([allocations.array_nodes, blamed_nodes[blamed_nodes >= 0]])
+        attribution = Grouping(walk, arrays, namespaces).attribute(self._group_of)
+        totals = totals_by_holder(allocations, blamed_nodes, attribution, question.segments)
 
         found.held = set(allocations.starts[allocations.nearest >= 0].tolist())
         found.hosts = [self._holder(owners[id(ref)]) for ref in question.hosts]
@@ -164,11 +166,11 @@ class _Search:
         walk.held_by_us += roots.ours + roots.our_variables
         walk.explore(roots.namespaces, roots.values)
 
-    def _explore_the_rest(self) -> None:
+    def _explore_unreached(self) -> None:
         walk = self._walk
         walk.skip_ours()
         rest = unreached(walk)
-        self._first_unnamed = len(walk.nodes)
+        self._first_held_by_c = len(walk.nodes)
         for group in in_naming_order(walk, held_from_outside(walk, rest)):
             walk.explore(group)
         walk.skip_ours()
@@ -177,7 +179,11 @@ class _Search:
             walk.explore(group)
 
     def _owner_nodes(self, allocations: Allocations) -> list[int]:
-        """A CPU tensor holds its NumPy array or storage out of sight, but shares its memory."""
+        """The node to name for each owner, or -1.
+
+        A CPU tensor's reference to its ndarray or storage is invisible to the collector, so a
+        tensor is matched to an owner by the memory that they share.
+        """
         walk, nodes, starts, sizes = self._walk, [], [], []
         for owner in (ref() for ref in self._owners):
             # An owner that died before the walk met it may have passed its address on.
@@ -186,10 +192,12 @@ class _Search:
             starts.append(start)
             sizes.append(nbytes)
         pairs = zip(nodes, allocations.nearest_on_host(starts, sizes), strict=True)
-        return [own if other < 0 or self._leads_to(other, own) else other for own, other in pairs]
+        return [
+            own if other < 0 or self._prefers_own(other, own) else other for own, other in pairs
+        ]
 
-    def _leads_to(self, other: int, own: int) -> bool:
-        """Whether the owner's own node says as much as that of another array over its memory."""
+    def _prefers_own(self, other: int, own: int) -> bool:
+        """Whether to name the owner's own node, and not that of another array over its memory."""
         return own >= 0 and (own <= other or peek.is_a(self._walk.nodes[other], np.ndarray))
 
     def _host_memory(self, owner: Any) -> tuple[int, int]:
@@ -201,15 +209,15 @@ class _Search:
         library = self._walk.library_of(owner)
         return next((m[1:] for m in (library.memory_of(owner) if library else ())), (0, 0))
 
-    def _keepers(self, allocations: Allocations, owners: dict[int, int]) -> Integers:
+    def _blamed_nodes(self, allocations: Allocations, owners: dict[int, int]) -> Integers:
         """For each allocation, its nearest array, or the host array of an idle entry."""
-        keepers = allocations.nearest.copy()
+        blamed_nodes = allocations.nearest.copy()
         for number, claim in zip(allocations.of_claims, self._question.claims, strict=True):
             if claim.is_cache:
-                keepers[number] = -1
-            elif claim.host is not None and keepers[number] < 0:
-                keepers[number] = owners[id(claim.host)]
-        return keepers
+                blamed_nodes[number] = -1
+            elif claim.host is not None and blamed_nodes[number] < 0:
+                blamed_nodes[number] = owners[id(claim.host)]
+        return blamed_nodes
 
     def _strays(self, allocations: Allocations) -> Iterable[Stray]:
         numbers = np.setdiff1d(np.flatnonzero(allocations.nearest >= 0), allocations.of_claims)
@@ -223,28 +231,28 @@ class _Search:
                     library.name, device, nbytes, *library.describe(array), self._name(node)
                 )
 
-    def _name_totals(self, totals: dict[int, Total], found: Findings, deadline: float) -> None:
-        """Holders that have one name share a row, as a module's tables of members do."""
+    def _name_totals(self, totals: dict[int, Total], found: SearchResult, deadline: float) -> None:
+        """Name the largest holders. Those with equal paths share a row, as do all `Out[n]`."""
         named: list[tuple[str, Total]] = []
         for rank, (node, total) in enumerate(sorted(totals.items(), key=_largest_first)):
-            in_time = rank < 20 or time.monotonic() < deadline  # The answer is worth a short delay.
+            in_time = rank < _MIN_NAMED or time.monotonic() < deadline
             if in_time and rank < _MAX_NAMED:
                 named.append((self._name(node).path, total))
             else:
                 found.unnamed.append(total)
-        outputs = {path for path, _ in named if _OUTPUT.match(path)}
+        outputs = {path for path, _ in named if _NOTEBOOK_OUTPUT.match(path)}
         rows: dict[str, Total] = {}
         for path, total in named:
             path = "Out" if path in outputs and len(outputs) > 1 else path
-            rows.setdefault(path, Total()).absorb(total)
+            rows.setdefault(path, Total()).add(total)
         found.totals = [
             (path, total, self._name(total.largest_node))
             for path, total in sorted(rows.items(), key=_largest_first)
         ]
 
     def _group_of(self, root: int) -> int | None:
-        """Objects that no variable leads to are added up by their class."""
-        if root < self._first_unnamed:
+        """For a root that no variable leads to, the first such root of its class. Else None."""
+        if root < self._first_held_by_c:
             return None
         key = root >= self._first_garbage, id(type(self._walk.nodes[root]))
         return self._groups.setdefault(key, root)
@@ -260,7 +268,7 @@ class _Search:
         name = f"<{peek.class_name(type(self._walk.nodes[node]))}>"
         if node >= self._first_garbage:
             return Root("cycle", name, " in an unreachable cycle")
-        if node >= self._first_unnamed:
+        if node >= self._first_held_by_c:
             return Root("other", name, " held by the interpreter or an extension")
         return self._labels[id(self._walk.nodes[node])]
 

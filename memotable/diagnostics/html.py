@@ -53,7 +53,7 @@ def _template() -> jinja2.Template:
         percent=_percent,
         used_parts=_used_parts,
         all_parts=_all_parts,
-        telling_keys=_telling_keys,
+        varying_keys=_varying_keys,
         place=_place,
         checks=_checks,
     )
@@ -85,7 +85,7 @@ def _all_parts(device: Record) -> list[_Part]:
     return [*_used_parts(device), _Part("free", "free", device["free_bytes"])]
 
 
-def _telling_keys(entries: Sequence[Record]) -> list[str]:
+def _varying_keys(entries: Sequence[Record]) -> list[str]:
     """Which of the table, the device and the context differ between the entries."""
     keys = ("table", "device", "context")
     return [key for key in keys if len({entry[key] for entry in entries} - {None}) > 1]

@@ -8,19 +8,21 @@ from memotable.libraries.memory import LibraryCache, LibraryMemory, Segment
 
 
 class Inventory:
-    """Much of this comes from private interfaces. One that has changed must not cost the report."""
+    """Collects each library's caches and split segments.
+
+    Libraries are asked through private interfaces, so a failure loses only that library's rows.
+    """
 
     def __init__(self) -> None:
-        self.caches: list[
-            tuple[str, int | None, LibraryCache]
-        ] = []  # The device is None if it is pinned.
+        # The library's name, the device (None for pinned host memory), and the cache.
+        self.caches: list[tuple[str, int | None, LibraryCache]] = []
         self.segments: list[Segment] = []
 
     def add_device(self, libraries: Iterable[LibraryMemory], device: int) -> None:
-        """The device's primary context must be current."""
+        """Add what the libraries keep on a device, whose primary context must be current."""
         for library in libraries:
             with ignoring(Exception):
-                caches, segments = library.survey(device)
+                caches, segments = library.caches_and_segments(device)
                 self.caches += [(library.name, device, cache) for cache in caches]
                 self.segments += segments
 
@@ -30,12 +32,12 @@ class Inventory:
                 cache = library.pinned_cache()
                 self.caches += [] if cache is None else [(library.name, None, cache)]
 
-    def settle(self, held: Collection[int]) -> None:
-        """Correct the estimates. `held` has the addresses of the allocations that arrays keep."""
+    def correct_estimates(self, held: Collection[int]) -> None:
+        """Take out of the estimated caches the blocks that arrays use, which start at `held`."""
         self.caches = [
-            (library, device, settled)
+            (library, device, corrected)
             for library, device, cache in self.caches
-            if (settled := _without(cache, held) if cache.estimated else cache).nbytes != 0
+            if (corrected := _without(cache, held) if cache.estimated else cache).nbytes != 0
         ]
 
     def rows(self) -> list[dict[str, Any]]:

@@ -9,41 +9,42 @@ from memotable.diagnostics.summary import Record, count, printable
 from memotable.sizes import MiB, format_size
 
 _SEARCH_TIMEOUT_S = 2.0
-_HOLDERS = 3
-_NOTABLE = MiB
+_MAX_HOLDERS = 3
+_MIN_NOTABLE_BYTES = MiB
 
 
 def explain_leftovers(backends: list[Backend], device: int) -> list[str]:
     """A line for each of the largest holders, caches and pools, with the call that frees it."""
     with collector.paused():
         data = gather(backends, [], _SEARCH_TIMEOUT_S)
-    return [printable(line) for line in (*_holders(data), *_caches(data, device))]
+    return [printable(line) for line in (*_holder_lines(data), *_cache_lines(data, device))]
 
 
-def _holders(data: Record) -> Iterator[str]:
+def _holder_lines(data: Record) -> Iterator[str]:
     rows = summary.holder_rows(data, len(data["holders"]))
-    # The caches come next, and the text has said already what evicting would free.
+    # Caches get their own lines, and `reclaim` has said already what evicting would free.
     largest = [
         (row, details)
         for row, details in rows
-        if details["kind"] != "cache" and row["nbytes"] - details["parts"]["idle"] >= _NOTABLE
+        if details["kind"] != "cache"
+        and row["nbytes"] - details["parts"]["idle"] >= _MIN_NOTABLE_BYTES
     ]
-    for row, details in largest[:_HOLDERS]:
+    for row, details in largest[:_MAX_HOLDERS]:
         size, arrays = format_size(row["nbytes"]), count(row["arrays"], "array")
         advice = "; ".join(summary.holder_notes(details)) or "let go of it, and reclaim() again"
         yield f"{size} is held by {row['path']} ({arrays}): {advice}"
-    if len(largest) > _HOLDERS or not data["search"]["complete"]:
+    if len(largest) > _MAX_HOLDERS or not data["search"]["complete"]:
         yield "print(memotable.report()) lists more holders"
-    elif (unheld := data["remainder"]["unheld_bytes"]) >= _NOTABLE:
+    elif (unheld := data["remainder"]["unheld_bytes"]) >= _MIN_NOTABLE_BYTES:
         yield f"{format_size(unheld)} is live, but has no holder that Python can see"
 
 
-def _caches(data: Record, ordinal: int) -> Iterator[str]:
+def _cache_lines(data: Record, ordinal: int) -> Iterator[str]:
     for cache in data["caches"]:
         if cache["device"] == ordinal:
             size = "some memory" if cache["nbytes"] is None else summary.cache_size(cache)
             yield f"{size} is in {cache['name']}: {cache['remedy']}"
     for device in data["devices"]:
         for pool in device["pools"] if device["device"] == ordinal else ():
-            if pool["cached_bytes"] >= _NOTABLE:
+            if pool["cached_bytes"] >= _MIN_NOTABLE_BYTES:
                 yield summary.pool_line(pool)

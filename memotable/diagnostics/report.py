@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from memotable.cuda.context import Backend
 
 _SEARCH_TIMEOUT_S = 5.0
-_FORMS = {".txt": "__str__", ".json": "to_json", ".html": "to_html", ".htm": "to_html"}
+_METHOD_BY_SUFFIX = {".txt": "__str__", ".json": "to_json", ".html": "to_html", ".htm": "to_html"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,8 +87,8 @@ class Report:
 
 
 def form_for(path: str | os.PathLike[str]) -> str:
-    """The name of the method that gives a file's form."""
-    if (form := _FORMS.get(Path(path).suffix.lower())) is None:
+    """The name of the `Report` method that renders a file with this extension."""
+    if (form := _METHOD_BY_SUFFIX.get(Path(path).suffix.lower())) is None:
         raise ValueError(f"a report's name must end in .txt, .json or .html, unlike {str(path)!r}")
     return form
 

@@ -21,14 +21,14 @@ PARTS = {
 
 CONTEXT_PARTS = ("in_use", "idle", "detached", "pending")
 
-_LONGEST = 1000
-_HOLDER_PARTS = {
+_MAX_TEXT_CHARS = 1000
+_NOTE_BY_PART = {
     "graph": "{} of it is in an autograd graph: keep tensor.detach() or tensor.item() instead",
     "trapped": "{} of it is cached memory that cannot go back, as it lies in one block with these "
     "arrays: drop them, or make them before the large temporaries",
     "idle": "{} of it is in idle entries for these host arrays: reclaim(evict=True) frees that",
 }
-_HOLDER_KINDS = {
+_NOTE_BY_KIND = {
     "traceback": "a saved exception keeps its frames' variables, such as {}",
     "notebook": "the notebook keeps each cell's output: %reset -f out drops them",
     "cycle": "it is garbage: reclaim() would free it",
@@ -38,7 +38,8 @@ _HOLDER_KINDS = {
 def printable(value: object) -> str:
     """Text with control, format and unpaired surrogate characters spelled as escapes."""
     text = str(value)
-    text = text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}...{text[-_LONGEST // 2 :]}"
+    if len(text) > _MAX_TEXT_CHARS:
+        text = f"{text[: _MAX_TEXT_CHARS // 2]}...{text[-_MAX_TEXT_CHARS // 2 :]}"
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -91,7 +92,7 @@ def context_title(context: Record) -> str:
 
 
 def shown_contexts(device: Record) -> Sequence[Record]:
-    """No rows if the device's own split already says it all."""
+    """The contexts to list: none if the device has only its primary context."""
     contexts: Sequence[Record] = device["contexts"]
     return contexts if len(contexts) > 1 or not all(c["primary"] for c in contexts) else ()
 
@@ -116,10 +117,10 @@ def holder_rows(data: Record, shown: int) -> Iterator[tuple[Record, Record]]:
 
 def holder_notes(details: Record) -> Iterator[str]:
     """What a holder keeps besides its own arrays, and how to get the memory back."""
-    for part, note in _HOLDER_PARTS.items():
+    for part, note in _NOTE_BY_PART.items():
         if (nbytes := details["parts"][part]) > 0:
             yield note.format(format_size(nbytes))
-    if note := _HOLDER_KINDS.get(details["kind"], ""):
+    if note := _NOTE_BY_KIND.get(details["kind"], ""):
         yield note.format(details["example"])
     if details["remedy"]:
         yield details["remedy"]
@@ -163,7 +164,9 @@ def cache_place(cache: Record) -> str:
     return "pinned host memory" if cache["device"] is None else f"device {cache['device']}"
 
 
-def the_rest(records: Sequence[Record], shown: int, noun: str, plural: str = "") -> str | None:
+def more_rows_line(
+    records: Sequence[Record], shown: int, noun: str, plural: str = ""
+) -> str | None:
     """A line that sums up the rows beyond the first `shown`, if there are any."""
     rest = records[shown:]
     if not rest:

@@ -10,9 +10,9 @@ from memotable.diagnostics.traffic import Row
 from memotable.diagnostics.transfers import format_transfers
 from memotable.sizes import format_size
 
-_WIDTH = 100
-_ROWS = 20
-_BAR = 40
+_MAX_COLUMNS = 100
+_MAX_ROWS = 20
+_BAR_COLUMNS = 40
 _INDENT = "  "
 
 
@@ -25,7 +25,7 @@ def render_text(data: Mapping[str, Any]) -> str:
 
 def _snapshot(data: Record) -> Iterator[Iterable[str]]:
     yield _wrap("memotable report, ", data["created"])
-    yield _totals("Who holds device memory", data)
+    yield _holder_totals("Who holds device memory", data)
     yield from map(_device, data["devices"])
     yield _caches(data["caches"])
     yield _transfers(data["transfers"])
@@ -38,15 +38,15 @@ def _snapshot(data: Record) -> Iterator[Iterable[str]]:
 
 def _growth(data: Record) -> Iterator[Iterable[str]]:
     yield _wrap("memotable report, ", f"changes from {data['since']} to {data['created']}")
-    yield _totals("What has grown", data)
+    yield _holder_totals("What has grown", data)
     yield from map(_device_change, data["devices"])
     yield _transfers(data["transfers"])
 
 
-def _totals(title: str, data: Record) -> Iterator[str]:
+def _holder_totals(title: str, data: Record) -> Iterator[str]:
     yield title
     signed = "since" in data
-    shown = list(summary.holder_rows(data, _ROWS))
+    shown = list(summary.holder_rows(data, _MAX_ROWS))
     rows = [["size", "arrays"]]
     for row, _ in shown:
         arrays = f"{row['arrays']:{'+' * signed},}" if row["arrays"] else "-"
@@ -60,7 +60,7 @@ def _totals(title: str, data: Record) -> Iterator[str]:
     if data["search"]["ran"]:
         if not data["search"]["complete"]:
             yield from _wrap(_INDENT, f"The search {summary.search_line(data['search'])}.")
-        yield from _wrap(_INDENT, summary.remainder_line(data, _ROWS))
+        yield from _wrap(_INDENT, summary.remainder_line(data, _MAX_ROWS))
 
 
 def _device_change(device: Record) -> Iterator[str]:
@@ -113,7 +113,7 @@ def _device(device: Record) -> Iterator[str]:
     rows = []
     for part, label in summary.PARTS.items():
         if nbytes := device["split"][part]:
-            bar = "#" * round(_BAR * min(nbytes / max(used, 1), 1))
+            bar = "#" * round(_BAR_COLUMNS * min(nbytes / max(used, 1), 1))
             rows.append([label, format_size(nbytes), summary.share(nbytes, used), bar])
     yield from _align(rows, "<>><")
     for pool in device["pools"]:
@@ -122,11 +122,11 @@ def _device(device: Record) -> Iterator[str]:
         rows = [["", "in use", "idle", "detached", "pending"]]
         rows += [
             [summary.context_title(c), *(format_size(c[part]) for part in summary.CONTEXT_PARTS)]
-            for c in contexts[:_ROWS]
+            for c in contexts[:_MAX_ROWS]
         ]
         yield from _align(rows, "<>>>>")
-        if len(contexts) > _ROWS:
-            yield f"{_INDENT}and {count(len(contexts) - _ROWS, 'more context')}"
+        if len(contexts) > _MAX_ROWS:
+            yield f"{_INDENT}and {count(len(contexts) - _MAX_ROWS, 'more context')}"
 
 
 def _tables(tables: Sequence[Record]) -> Iterator[str]:
@@ -135,15 +135,15 @@ def _tables(tables: Sequence[Record]) -> Iterator[str]:
     yield "Tables"
     counters = ("entries", "hits", "misses", "refreshes", "evictions")
     rows = [["name", "validate", "limit", "size", *counters]]
-    for table in tables[:_ROWS]:
+    for table in tables[:_MAX_ROWS]:
         stats = table["stats"]
         row = [table["name"], table["validate"], summary.limit(table)]
         rows.append(
             [*row, format_size(stats["device_bytes"]), *(f"{stats[c]:,}" for c in counters)]
         )
     yield from _align(rows, "<<>>>>>>>")
-    if len(tables) > _ROWS:
-        yield f"{_INDENT}and {count(len(tables) - _ROWS, 'more table')}"
+    if len(tables) > _MAX_ROWS:
+        yield f"{_INDENT}and {count(len(tables) - _MAX_ROWS, 'more table')}"
 
 
 def _entries(data: Record) -> Iterator[str]:
@@ -152,7 +152,7 @@ def _entries(data: Record) -> Iterator[str]:
         yield "No entries."
         return
     yield "Entries, largest first"
-    shown = entries[:_ROWS]
+    shown = entries[:_MAX_ROWS]
     columns: list[tuple[str, str, Callable[[Record], object]]] = [
         ("size", ">", lambda e: format_size(e["nbytes"])),
         ("array", "<", summary.array_type),
@@ -172,8 +172,8 @@ def _entries(data: Record) -> Iterator[str]:
     yield heading
     for entry, line in zip(shown, lines, strict=True):
         yield line
-        yield from _holders(entry)
-    yield from _rest(entries, "entry", "entries")
+        yield from _held_by(entry)
+    yield from _more_rows(entries, "entry", "entries")
     # Few reasons serve many entries, so each is given once.
     for check, reason in dict.fromkeys((e["validation"], e["reason"]) for e in shown):
         if reason:
@@ -187,14 +187,14 @@ def _strays(strays: Sequence[Record]) -> Iterator[str]:
     rows = [["size", "array", "library", "device"]]
     rows += [
         [format_size(s["nbytes"]), summary.array_type(s), s["library"], s["device"]]
-        for s in strays[:_ROWS]
+        for s in strays[:_MAX_ROWS]
     ]
     heading, *lines = _align(rows, "><<>")
     yield heading
     for stray, line in zip(strays, lines, strict=False):
         yield line
-        yield from _holders(stray)
-    yield from _rest(strays, "array")
+        yield from _held_by(stray)
+    yield from _more_rows(strays, "array")
 
 
 def _waste(waste: Sequence[Record]) -> Iterator[str]:
@@ -204,28 +204,28 @@ def _waste(waste: Sequence[Record]) -> Iterator[str]:
     rows = [["size", "uploads", "cause", "line"]]
     rows += [
         [format_size(w["nbytes"]), f"{w['uploads']:,}", w["cause"], w["site"]]
-        for w in waste[:_ROWS]
+        for w in waste[:_MAX_ROWS]
     ]
     yield from _align(rows, ">><<")
-    yield from _rest(waste, "line")
+    yield from _more_rows(waste, "line")
 
 
-def _holders(record: Record) -> Iterator[str]:
+def _held_by(record: Record) -> Iterator[str]:
     for holder in record["holders"]:
         lead = f"{_INDENT * 3}{_fit(printable(holder['of']), 6)} array held by "
         yield from _wrap(lead, summary.holder_path(holder))
 
 
-def _rest(records: Sequence[Record], noun: str, plural: str = "") -> Iterator[str]:
-    if line := summary.the_rest(records, _ROWS, noun, plural):
+def _more_rows(records: Sequence[Record], noun: str, plural: str = "") -> Iterator[str]:
+    if line := summary.more_rows_line(records, _MAX_ROWS, noun, plural):
         yield _INDENT + line
 
 
 def _align(rows: Sequence[Sequence[object]], sides: str) -> Iterator[str]:
-    """Lay out a table. Where it is too wide, the widest columns of text give way."""
+    """Lay out a table, shrinking the widest columns to fit. `sides` has "<" or ">" for each."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    for _ in range(sum(widths) + len(_INDENT) * len(widths) - _WIDTH):
+    for _ in range(sum(widths) + len(_INDENT) * len(widths) - _MAX_COLUMNS):
         widest = max(range(len(widths)), key=lambda i: widths[i] - 4 * (sides[i] == ">"))
         widths[widest] -= 1
     for row in cells:
@@ -238,10 +238,10 @@ def _align(rows: Sequence[Sequence[object]], sides: str) -> Iterator[str]:
 
 
 def _wrap(lead: str, value: object) -> Iterator[str]:
-    """The lead and then the value, continued under itself."""
-    text, room = printable(value), _WIDTH - _width(lead)
+    """Lines of `lead` and then `value`, whose further lines are indented to where it starts."""
+    text, room = printable(value), _MAX_COLUMNS - _width(lead)
     while _width(text) > room:
-        line = _take(text, room)
+        line = _prefix(text, room)
         space = line.rfind(" ")
         line = line[: space + 1] if space > len(line) // 2 else line
         yield lead + line
@@ -250,14 +250,14 @@ def _wrap(lead: str, value: object) -> Iterator[str]:
 
 
 def _fit(text: str, width: int) -> str:
-    """Cut the middle out, since both ends of a path or a type matter."""
+    """Shorten text to `width` by cutting its middle, since both ends of a path or a type matter."""
     if _width(text) <= width:
         return text
-    head = _take(text, (width - 2) // 3)
-    return f"{head}..{_take(text[::-1], width - 2 - _width(head))[::-1]}"
+    head = _prefix(text, (width - 2) // 3)
+    return f"{head}..{_prefix(text[::-1], width - 2 - _width(head))[::-1]}"
 
 
-def _take(text: str, width: int) -> str:
+def _prefix(text: str, width: int) -> str:
     text = text[: max(width, 0)]
     while text and _width(text) > width:
         text = text[:-1]

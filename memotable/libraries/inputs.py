@@ -13,13 +13,13 @@ from memotable.host.memory import PAGE, address, extent
 from memotable.libraries.torch import tensors
 
 _base_of = np.ndarray.base.__get__  # a subclass may override .base
-_LONGEST_CHAIN = 10_000  # a stub's `base` is an ordinary attribute, so a chain can loop
+_MAX_BASE_CHAIN_LINKS = 10_000  # The `base` of as_strided's stub can be set, so a chain can loop.
 
 
 def last_array(a: Array) -> Array:
     """The last ndarray on `a`'s base chain, which may pass through memoryviews and stubs."""
     link = _base_of(a)
-    for _ in range(_LONGEST_CHAIN):
+    for _ in range(_MAX_BASE_CHAIN_LINKS):
         if link is None or a.flags.owndata:  # A temporary that is written back has a base.
             break
         if isinstance(link, np.ndarray):
@@ -69,8 +69,8 @@ def is_borrowed(owner: Any) -> bool:
 def may_be_remapped(owner: Any) -> bool:
     """Whether `owner` may lie in an mmap that it does not keep from being resized.
 
-    Most arrays hold an export of their buffer, which does. `np.ndarray(buffer=...)` holds none, and
-    nor does `torch.frombuffer`, whose storage shows its origin only by starting on a page.
+    Most arrays hold a buffer export, which blocks a resize. `np.ndarray(buffer=...)` holds none,
+    and nor does `torch.frombuffer`, whose only sign of an mmap is a page-aligned storage.
     """
     if isinstance(owner, np.ndarray):
         return isinstance(_base_of(owner), mmap.mmap)
@@ -85,7 +85,7 @@ def as_host_array(obj: Any, dtype: Any = None) -> Array:
     `dtype` is applied only where the elements are Python objects; other casts happen by chunk.
     """
     if dtype is not None:
-        dtype = np.dtype(dtype)  # a bad one is not the array's fault
+        dtype = np.dtype(dtype)  # A bad dtype raises here, so that the array is not blamed.
     _refuse_masked(obj)
     a: Array = obj
     if not isinstance(obj, np.ndarray):
@@ -109,7 +109,7 @@ def find_owner(obj: Any, a: Array) -> tuple[object, Span]:
 
 
 def unmasked(obj: Any) -> Any:
-    """For callers that want an array's memory, whatever a subclass makes of its values."""
+    """An ndarray subclass as a plain ndarray, for callers that want its memory and no mask."""
     return np.asarray(obj) if isinstance(obj, np.ndarray) else obj
 
 
@@ -130,7 +130,7 @@ def _convert(obj: Any, dtype: Any) -> Array:
 
 
 def _refuse_masked(obj: Any) -> None:
-    """NumPy drops masks silently, also those of arrays inside lists."""
+    """Raise if `obj` has masked values, even inside lists. NumPy would drop the mask silently."""
     # Nothing is masked until numpy.ma has been imported, which is slow.
     masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
     if masked is None or not isinstance(obj, kinds := (masked, list, tuple)):

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.modules import load
 
-HOST = -1  # This stands for a device's number where the memory is the host's.
+HOST = -1  # The device number of host memory.
 
 
-class Memory(NamedTuple):
+class MemoryRange(NamedTuple):
     """A whole allocation, which views share with their base."""
 
     device: int
-    start: int  # This is 0 if asking for it would wait for the device.
+    start: int  # 0 if asking for the address would wait for the device.
     nbytes: int
 
 
@@ -38,14 +38,14 @@ class LibraryCache(NamedTuple):
     """Memory that a library keeps for itself, and that no array accounts for."""
 
     name: str
-    nbytes: int | None  # This is None if the library does not tell.
+    nbytes: int | None  # None if the library does not tell.
     remedy: str
-    blocks: Sequence[Memory] = ()  # These are the pool's live allocations that it consists of.
-    estimated: bool = False  # The blocks only look like its own, so some may be arrays'.
+    blocks: Sequence[MemoryRange] = ()  # The pool's live allocations that make it up.
+    estimated: bool = False  # The blocks were guessed, so some may belong to arrays.
 
 
 class LibraryMemory:
-    """The defaults suit a library that has nothing of the kind."""
+    """One library's arrays, pools and caches. Each default says that the library has none."""
 
     name: str
 
@@ -61,29 +61,29 @@ class LibraryMemory:
         return ()
 
     def borrower_types(self) -> tuple[type, ...]:
-        """The classes that refer to other objects' arrays, and so are blamed for them last."""
+        """The classes that refer to others' arrays, as optimizers do, and so are blamed last."""
         return ()
 
-    def while_reading(self, work: Callable[[], None]) -> None:
-        """Run `work`. The methods below in this group are called only from there."""
+    def run_without_user_hooks(self, work: Callable[[], None]) -> None:
+        """Run `work` with the user's overrides off. Only `work` calls the array methods below."""
         work()
 
-    def memory_of(self, array: Any) -> Iterable[Memory]:
+    def memory_of(self, array: Any) -> Iterable[MemoryRange]:
         return ()
 
     def describe(self, array: Any) -> tuple[tuple[int, ...], str]:
         """The shape and the name of the dtype."""
         raise NotImplementedError
 
-    def hidden_by(self, array: Any) -> Sequence[object]:
+    def hidden_referents(self, array: Any) -> Sequence[object]:
         """What the array refers to in a way that the garbage collector cannot see."""
         return ()
 
-    def hidden_step(self, array: Any) -> str | None:
-        """How a path spells the step to those objects. None leaves that to the general rules."""
+    def path_to_hidden(self, array: Any) -> str | None:
+        """How a path spells the step to a hidden referent, as in ".grad". None for the default."""
         return None
 
-    def graphs(
+    def saved_by_autograd(
         self, arrays: Sequence[Any], seen: dict[int, object]
     ) -> Iterator[tuple[int, Sequence[object]]]:
         """What autograd graphs keep, a batch at a time, each with its array's position.
@@ -95,14 +95,14 @@ class LibraryMemory:
     # Pools and caches. Where these take a device, its primary context is current.
 
     def devices(self) -> Iterable[int]:
-        """Those on which it holds memory, and which therefore have a context already."""
+        """The devices on which the library holds memory, and which thus have a context already."""
         return ()
 
     def pool(self, device: int) -> PoolUsage | None:
         return None
 
-    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
-        """Its caches on the device, and the segments whose cached part live arrays hold back."""
+    def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
+        """The library's caches, and the partly used segments that its pool cannot free."""
         return [], []
 
     def pinned_cache(self) -> LibraryCache | None:
@@ -120,5 +120,5 @@ class LibraryMemory:
 
 @functools.cache
 def of_all_libraries() -> tuple[LibraryMemory, ...]:
-    """This imports no library and starts none. One that is not in use holds nothing."""
+    """Each library's `MEMORY`. This imports no library and starts none."""
     return tuple(load(library, "memory").MEMORY for library in LIBRARIES)

@@ -14,7 +14,7 @@ from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 PACKAGE = __name__.partition(".")[0]
-_LONGEST_NAME = 60
+_MAX_NAME_CHARS = 60
 
 
 def is_a(obj: object, classes: type | tuple[type, ...]) -> bool:
@@ -27,14 +27,14 @@ def field(obj: object, owner: type, name: str) -> Any:
     return vars(owner)[name].__get__(obj)
 
 
-def clip(text: str, limit: int = _LONGEST_NAME) -> str:
+def truncate(text: str, limit: int = _MAX_NAME_CHARS) -> str:
     """A plain `str` of at most `limit` characters, even if `text` is of a subclass."""
     head = str.__getitem__(text, slice(limit + 1))
     return head if len(head) <= limit else head[: limit - 3] + "..."
 
 
 def class_name(cls: type) -> str:
-    return clip(field(cls, type, "__name__"))
+    return truncate(field(cls, type, "__name__"))
 
 
 def class_package(cls: type) -> str:
@@ -55,7 +55,7 @@ def is_our_namespace(namespace: dict[str, Any]) -> bool:
 
 
 def module_globals(name: str) -> dict[str, Any]:
-    """The globals of a module that is already imported, without waking it if it is lazy."""
+    """The globals of a module that is already imported, without loading it if it is lazy."""
     module = sys.modules.get(name)
     namespace = field(module, ModuleType, "__dict__") if is_a(module, ModuleType) else None
     return {} if namespace is None else namespace
@@ -107,7 +107,7 @@ def members(obj: object) -> Iterator[tuple[str, object]]:
         for descriptor in list(namespace.values()):
             if type(descriptor) is MemberDescriptorType:
                 try:
-                    yield clip(descriptor.__name__), descriptor.__get__(obj)
+                    yield truncate(descriptor.__name__), descriptor.__get__(obj)
                 except (AttributeError, TypeError):
                     continue
 

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 Objects = NDArray[np.object_]
 Integers = NDArray[np.intp]
 
-_GRAIN = (object.__basicsize__ - 1).bit_length()  # No two objects start within one header's length.
+# No two objects start within one header's length, so an address's low bits can be dropped.
+_ALIGNMENT_BITS = (object.__basicsize__ - 1).bit_length()
 _PAGE_BITS = 16
-_PAGE = 1 << _PAGE_BITS
+_SLOTS_PER_PAGE = 1 << _PAGE_BITS
 
 
-def pack(objects: Iterable[object], count: int = -1) -> Objects:
+def object_array(objects: Iterable[object], count: int = -1) -> Objects:
     """The objects in an array, unexamined. The GC does not see such an array."""
     return np.fromiter(objects, object, count)
 
@@ -25,7 +26,7 @@ def addresses(objects: Objects) -> Integers:
 
 
 def addresses_of(objects: Sequence[Any]) -> Integers:
-    return addresses(pack(objects, len(objects)))
+    return addresses(object_array(objects, len(objects)))
 
 
 class IntegerMap:
@@ -40,7 +41,7 @@ class IntegerMap:
         self._values = np.zeros(self._BUCKETS, np.intp)
 
     def find(self, keys: Integers, make: Callable[[int], int]) -> Integers:
-        """The keys' values. `make(i)` must enter and return that of a missing `keys[i]`."""
+        """Look up all keys. For a missing `keys[i]`, `make(i)` must store and return its value."""
         buckets = keys & self._BUCKETS - 1
         values: Integers = self._values[buckets]
         missed = np.flatnonzero(self._keys[buckets] != keys)
@@ -57,21 +58,21 @@ class IntegerMap:
 class AddressSet:
     """A set of addresses: a mark for each place where an object can start, in pages made on use."""
 
-    MOST = 1 << 14
+    MAX_BATCH = 1 << 14
     """How many addresses `add_all` takes at once: few enough to stay in the CPU's cache."""
 
     def __init__(self) -> None:
         self._pages = IntegerMap()
-        self._marks = np.zeros(64 * _PAGE, np.uint16)
+        self._marks = np.zeros(64 * _SLOTS_PER_PAGE, np.uint16)
         self._view = self._marks.data
 
     def add(self, address: int) -> bool:
         """Add one address. Returns whether it is new."""
-        place = address >> _GRAIN
+        place = address >> _ALIGNMENT_BITS
         start = self._pages.known.get(place >> _PAGE_BITS)
         if start is None:
             start = self._add_page(place >> _PAGE_BITS)
-        slot = start + (place & _PAGE - 1)
+        slot = start + (place & _SLOTS_PER_PAGE - 1)
         if self._view[slot]:
             return False
         self._view[slot] = 1
@@ -82,7 +83,7 @@ class AddressSet:
         slots = self._slots(batch)
         new = np.flatnonzero(self._marks[slots] == 0)
         slots = slots[new]
-        # Of several stamps written to one slot just one stays, which drops duplicates unsorted.
+        # To drop duplicates without sorting, write a distinct stamp for each, and see which stay.
         stamps = np.arange(1, len(new) + 1, dtype=np.uint16)
         self._marks[slots[::-1]] = stamps[::-1]
         survivors: Integers = new[self._marks[slots] == stamps]
@@ -94,13 +95,13 @@ class AddressSet:
         return absent
 
     def _slots(self, batch: Integers) -> Integers:
-        places = batch >> _GRAIN
+        places = batch >> _ALIGNMENT_BITS
         pages = places >> _PAGE_BITS
         starts = self._pages.find(pages, lambda at: self._add_page(int(pages[at])))
-        return starts + (places & _PAGE - 1)
+        return starts + (places & _SLOTS_PER_PAGE - 1)
 
     def _add_page(self, page: int) -> int:
-        start = self._pages.known[page] = len(self._pages.known) * _PAGE
+        start = self._pages.known[page] = len(self._pages.known) * _SLOTS_PER_PAGE
         if start == len(self._marks):
             marks = np.zeros(4 * start, np.uint16)
             marks[:start] = self._marks

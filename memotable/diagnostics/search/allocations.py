@@ -16,13 +16,15 @@ class Claim(NamedTuple):
     start: int
     nbytes: int
     is_cache: bool = False
-    host: Callable[[], object] | None = None  # An idle entry lasts as long as this weak reference.
+    host: Callable[[], object] | None = None  # For an idle entry, a weak reference to its owner.
 
 
 class Allocations:
-    """Overlapping memory merges, since an array shared through DLPack knows only its own part.
+    """The distinct device allocations under the arrays that the walk met, in order of address.
 
-    The allocations are numbered in order of address, and each attribute has an item for each.
+    Overlapping ranges merge, since an array shared through DLPack knows only its own part.
+    `starts`, `sizes`, `devices` and `nearest` are indexed by an allocation's number. `nearest` has
+    the node of the array with the shortest path. `of_claims` and `of_arrays` hold such numbers.
     """
 
     def __init__(self, walk: Walk, claims: Sequence[Claim]) -> None:
@@ -33,7 +35,7 @@ class Allocations:
         self._host_nodes, self._host_starts = nodes[on_host], starts[on_host]
         kept = (sizes > 0) & (~on_host | _covered(starts, *claimed.T))
         nodes, devices, starts, sizes = nodes[kept], devices[kept], starts[kept], sizes[kept]
-        # Memory whose address is unknown gets one of its own, below zero.
+        # Memory whose address is unknown gets a made-up one below zero, so that it never merges.
         starts = np.where(starts == 0, -sizes.cumsum(), starts)
 
         lows = np.concatenate([starts, claimed[:, 0]])
@@ -55,12 +57,14 @@ class Allocations:
         self.nearest[met], self.devices[met] = nodes[first], devices[first]
 
     def at(self, address: int) -> int | None:
+        """The number of the allocation that contains an address."""
         number = int(self.starts.searchsorted(address, "right")) - 1
         return (
             number if number >= 0 and address < self.starts[number] + self.sizes[number] else None
         )
 
     def within(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, slice]]:
+        """Each segment, with the numbers of the allocations that start in it."""
         bounds = np.array([(s.start, s.start + s.nbytes) for s in segments], np.intp)
         for segment, (low, high) in zip(segments, self.starts.searchsorted(bounds), strict=True):
             yield segment, slice(low, high)
@@ -68,9 +72,9 @@ class Allocations:
     def nearest_on_host(self, starts: Sequence[int], sizes: Sequence[int]) -> list[int]:
         """For each range of host memory, the nearest node of an array in it, or -1."""
         order = self._host_starts.argsort()
-        places, nodes = self._host_starts[order], self._host_nodes[order].tolist()
-        lows = places.searchsorted(np.array(starts, np.intp)).tolist()
-        highs = places.searchsorted(np.add(starts, sizes, dtype=np.intp, casting="unsafe")).tolist()
+        known, nodes = self._host_starts[order], self._host_nodes[order].tolist()
+        lows = known.searchsorted(np.array(starts, np.intp)).tolist()
+        highs = known.searchsorted(np.add(starts, sizes, dtype=np.intp, casting="unsafe")).tolist()
         return [min(nodes[low:high], default=-1) for low, high in zip(lows, highs, strict=True)]
 
 

@@ -13,7 +13,7 @@ from inspect import CO_OPTIMIZED
 from types import CellType, FrameType
 from typing import Any
 
-from memotable.libraries.peek import clip, is_a
+from memotable.libraries.peek import is_a, truncate
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -21,8 +21,8 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 def function_name(frame: FrameType) -> str:
     """For example "train()" or "Model.fit()"."""
     code = frame.f_code
-    name = clip(code.co_qualname, 1000).rpartition("<locals>.")[2]
-    return clip(name) + ("()" if code.co_flags & CO_OPTIMIZED else "")
+    name = truncate(code.co_qualname, 1000).rpartition("<locals>.")[2]
+    return truncate(name) + ("()" if code.co_flags & CO_OPTIMIZED else "")
 
 
 if sys.version_info >= (3, 13):
@@ -32,7 +32,7 @@ if sys.version_info >= (3, 13):
         proxy = frame.f_locals
         if type(proxy) is not type(sys._getframe().f_locals):
             return []
-        return [(clip(name), value) for name, value in proxy.items() if type(name) is str]
+        return [(truncate(name), value) for name, value in proxy.items() if type(name) is str]
 
     def namespace(frame: FrameType) -> dict[str, Any] | None:
         """The dict that a module, a class body or `exec` keeps its variables in."""
@@ -63,7 +63,7 @@ else:
                 # An argument is moved into its cell only once the function has started.
                 if name in cells and type(value) is CellType:
                     value = value.cell_contents
-                found.append((clip(name), value))
+                found.append((truncate(name), value))
         return found
 
     def namespace(frame: FrameType) -> dict[str, Any] | None:

@@ -28,33 +28,33 @@ from memotable.diagnostics.search.views import base_of
 from memotable.diagnostics.search.walk import Walk
 from memotable.libraries import peek
 
-_LONGEST_PATH = 200
-_ENDS = 12  # Of a longer chain, only this many objects at each end are named.
+_MAX_PATH_CHARS = 200
+_OBJECTS_AT_EACH_END = 12  # Of a longer chain, only this many objects at each end are named.
 _SUSPENDED = (
     (GeneratorType, "gi_frame", "generator"),
     (CoroutineType, "cr_frame", "coroutine"),
     (AsyncGeneratorType, "ag_frame", "generator"),
 )
-WRAPPERS = ("pandas", "xarray")
+WRAPPER_PACKAGES = ("pandas", "xarray")
 # A PyTorch module keeps its members in these dicts, and its user knows them as attributes.
-_MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)(?:\['(\w+)'\]|(?= |$))")
-# The kind that says best how to let go of the array wins.
-_KINDS = ("global", "local", "closure", "traceback", "notebook", "other", "cycle")
+_TORCH_MODULE_DICT = re.compile(r"\._(?:modules|parameters|buffers)(?:\['(\w+)'\]|(?= |$))")
+# A path of several kinds gets the last in this list, which best says how to free the array.
+_KINDS_BY_PRIORITY = ("global", "local", "closure", "traceback", "notebook", "other", "cycle")
 
 
 def describe(root: Root, nodes: list[int], walk: Walk, steps: Steps) -> tuple[str, str]:
     """The kind of holder and the path, for a chain of nodes that starts at `root`'s object."""
     prefix, chain = _without_array_internals(_without_call_depth([walk.nodes[n] for n in nodes]))
     phrase = _Phrase(root, steps, walk, {id(walk.nodes[n]) for n in nodes if n in walk.saved})
-    if len(chain) > 2 * _ENDS + 1:
-        phrase.follow(chain[:_ENDS], root.is_namespace)
+    if len(chain) > 2 * _OBJECTS_AT_EACH_END + 1:
+        phrase.follow(chain[:_OBJECTS_AT_EACH_END], root.is_namespace)
         phrase.expression += "..."
-        phrase.follow(chain[-_ENDS:], False)
+        phrase.follow(chain[-_OBJECTS_AT_EACH_END:], False)
     else:
         phrase.follow(chain, root.is_namespace)
-    path = prefix + _MODULE_TABLE.sub(_as_attribute, phrase.text()).replace("....", "...")
-    if len(path) > _LONGEST_PATH:
-        half = (_LONGEST_PATH - 3) // 2
+    path = prefix + _TORCH_MODULE_DICT.sub(_as_attribute, phrase.text()).replace("....", "...")
+    if len(path) > _MAX_PATH_CHARS:
+        half = (_MAX_PATH_CHARS - 3) // 2
         path = f"{path[:half]}...{path[-half:]}"
     return phrase.kind, path
 
@@ -79,7 +79,7 @@ def _without_array_internals(chain: list[Any]) -> tuple[str, list[Any]]:
     # A wrapper's internals are its library's own objects, linked by plain containers.
     for at in range(end - 1, max(end - 8, -1), -1):
         cls = type(chain[at])
-        if peek.class_package(cls) in WRAPPERS:
+        if peek.class_package(cls) in WRAPPER_PACKAGES:
             inside = at
         elif not issubclass(cls, (dict, list, tuple)):
             break
@@ -102,7 +102,7 @@ class _Phrase:
     def __init__(self, root: Root, steps: Steps, walk: Walk, saved: set[int]) -> None:
         self.kind, self.expression, self._place = root.kind, root.name, root.place
         self._steps, self._walk = steps, walk
-        self._saved = saved  # These are the ids of the objects that an autograd graph keeps.
+        self._saved = saved  # The ids of the objects that an autograd graph keeps.
 
     def text(self) -> str:
         return (self.expression or "a variable") + self._place
@@ -126,7 +126,7 @@ class _Phrase:
             return self._closure(chain, at)
         for cls, attribute, noun in _SUSPENDED:
             if type(parent) is cls and (frame := getattr(parent, attribute)) is not None:
-                self._note("local")
+                self._add_kind("local")
                 return self._local(frame, chain, at, f"the suspended {noun}")
         if type(child) is dict and (peek.is_a(parent, type) or child is peek.instance_dict(parent)):
             return self._variable(chain, at + 1)
@@ -147,21 +147,22 @@ class _Phrase:
 
     def _name(self, parent: Any, child: object) -> str | None:
         library = self._walk.library_of(parent)
-        step = None if library is None else library.hidden_step(parent)
-        if library and step is not None and id(child) in map(id, library.hidden_by(parent)):
+        step = None if library is None else library.path_to_hidden(parent)
+        if library and step is not None and id(child) in map(id, library.hidden_referents(parent)):
             return step
         if type(parent) is CellType:
             return ".cell_contents"
         return self._steps.item(parent, child) or self._steps.attribute(parent, child)
 
-    def _note(self, kind: str) -> None:
-        self.kind = max(self.kind, kind, key=_KINDS.index)
+    def _add_kind(self, kind: str) -> None:
+        self.kind = max(self.kind, kind, key=_KINDS_BY_PRIORITY.index)
 
     def _nest(self, expression: str, link: str) -> None:
+        """Start a new expression. The phrase so far becomes its place, after `link`."""
         self.expression, self._place = expression, f"{link} {self.text()}"
 
     def _variable(self, chain: list[Any], at: int) -> int:
-        """`chain[at]` is a dict of attributes or variables."""
+        """Name the step out of `chain[at]`, which is a dict of attributes or variables."""
         if at == len(chain) - 1:
             return at
         name = self._steps.variable(chain[at], chain[at + 1])
@@ -173,8 +174,8 @@ class _Phrase:
     def _closure(self, chain: list[Any], at: int) -> int:
         function, cells, cell = chain[at : at + 3]
         names = zip(function.__code__.co_freevars, cells, strict=False)
-        name = next((peek.clip(name) for name, each in names if each is cell), "a variable")
-        self._note("closure")
+        name = next((peek.truncate(name) for name, each in names if each is cell), "a variable")
+        self._add_kind("closure")
         self._nest(name, " in the closure of")
         return at + 3
 
@@ -183,14 +184,14 @@ class _Phrase:
         while at + 1 < len(chain) and peek.is_a(chain[at + 1], (TracebackType, FrameType)):
             at += 1
         saved_frame = type(chain[start]) is FrameType
-        self._note("local" if saved_frame else "traceback")
+        self._add_kind("local" if saved_frame else "traceback")
         if type(chain[at]) is not FrameType or at == len(chain) - 1:
             self.expression += "..."
             return max(at, start + 1)
         return self._local(chain[at], chain, at, "the frame" if saved_frame else "the traceback of")
 
     def _local(self, frame: FrameType, chain: list[Any], at: int, owner: str) -> int:
-        """`chain[at]` owns `frame`, and holds the next object as a variable or in a namespace."""
+        """Name the variable of `frame` that holds the next object. `chain[at]` owns the frame."""
         link = f" in a local of {frames.function_name(frame)}, in {owner}"
         child = chain[at + 1]
         if child is frames.namespace(frame):
@@ -203,7 +204,7 @@ class _Phrase:
         return at + 1
 
     def _thread_local(self, chain: list[Any], at: int) -> int:
-        """A dict of threads leads to each thread's dict of attributes."""
+        """Name an attribute of a `threading.local`, which has a dict for each thread in a dict."""
         if at + 3 >= len(chain) or not all(type(each) is dict for each in chain[at + 1 : at + 3]):
             self.expression += self._name(chain[at], chain[at + 1]) or "..."
             return at + 1

@@ -26,8 +26,8 @@ class Roots:
 
     def __init__(self) -> None:
         self.namespaces: list[object] = []
-        self.values: list[object] = []  # One step from a namespace, or as good as.
-        self.ours: list[object] = []  # No path may pass through these.
+        self.values: list[object] = []  # The values of variables, which count as one step deep.
+        self.ours: list[object] = []  # memotable's own globals. No path may pass through them.
         self.our_variables: list[object] = []
         self.labels: dict[int, Root] = {}
         self._notebooks: dict[int, dict[str, Any]] = {}
@@ -60,7 +60,7 @@ class Roots:
             self._notebooks[id(namespace)] = namespace
             self._add(namespace, Root("global", "", is_namespace=True))
         else:
-            prefix = peek.clip(name) if type(name) is str else "<globals>"
+            prefix = peek.truncate(name) if type(name) is str else "<globals>"
             self._add(namespace, Root("global", prefix, is_namespace=True))
 
     def _add_frame(self, frame: FrameType) -> None:
@@ -86,12 +86,12 @@ class Roots:
             if _HISTORY_NAME.fullmatch(name):
                 history.append((name, value))
             else:
-                self._add(value, Root("global", peek.clip(name)))
+                self._add(value, Root("global", peek.truncate(name)))
         for number, value in peek.items(dict.get(namespace, "_oh", {})):
             if type(number) is int and number.bit_length() < 64:
                 self._add(value, Root("notebook", f"Out[{number}]"))
         for name, value in history:
-            self._add(value, Root("notebook", "Out" if name == "_oh" else peek.clip(name)))
+            self._add(value, Root("notebook", "Out" if name == "_oh" else peek.truncate(name)))
         # The shell keeps outputs of its own, even after `%reset out`. Its frames call it `self`.
         if type(getter := dict.get(namespace, "get_ipython")) is MethodType:
             self._add(getter.__self__, root := Root("notebook", "get_ipython()"))

@@ -12,7 +12,7 @@ from memotable.diagnostics.search.addresses import Integers, addresses_of
 from memotable.diagnostics.search.views import NUMPY, base_of, dtype_of
 from memotable.libraries import peek
 
-_LONGEST_KEY = 40
+_MAX_KEY_CHARS = 40
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque)
 _COMPUTED_FIELDS = (
     (FunctionType, ("__defaults__", "__kwdefaults__")),
@@ -22,17 +22,17 @@ _COMPUTED_FIELDS = (
 )
 
 
-def show_key(key: Any, depth: int = 2) -> str:
+def _show_key(key: Any, depth: int = 2) -> str:
     """`repr` for the built-in types whose `repr` is safe and short; else the name of the type."""
     cls = type(key)
     if cls is str or cls is bytes:
-        shown = repr(key[:_LONGEST_KEY])
-        return shown if len(key) <= _LONGEST_KEY else f"{shown[:-1]}...{shown[-1]}"
+        shown = repr(key[:_MAX_KEY_CHARS])
+        return shown if len(key) <= _MAX_KEY_CHARS else f"{shown[:-1]}...{shown[-1]}"
     if key is None or cls is bool or cls is float or (cls is int and key.bit_length() <= 128):
         return repr(key)
     if cls is tuple and depth:
-        parts = [show_key(part, depth - 1) for part in key[:4]] + ["..."] * (len(key) > 4)
-        return peek.clip(f"({', '.join(parts)}{',' * (len(key) == 1)})")
+        parts = [_show_key(part, depth - 1) for part in key[:4]] + ["..."] * (len(key) > 4)
+        return peek.truncate(f"({', '.join(parts)}{',' * (len(key) == 1)})")
     return f"<{peek.class_name(cls)}>"
 
 
@@ -47,7 +47,7 @@ class Steps:
         contents, positions = self._find(namespace, child)
         for at in positions:
             if at % 2 and type(contents[at - 1]) is str:
-                return peek.clip(contents[at - 1])
+                return peek.truncate(contents[at - 1])
         return None
 
     def attribute(self, parent: object, child: object) -> str | None:
@@ -83,7 +83,7 @@ class Steps:
             if not peek.is_a(parent, dict):
                 return f"[{at}]"
             if at % 2:
-                return f"[{show_key(contents[at - 1])}]"
+                return f"[{_show_key(contents[at - 1])}]"
         return None
 
     def is_key(self, parent: object, child: object) -> bool:
@@ -93,8 +93,8 @@ class Steps:
         if id(container) not in self._contents:
             contents = _contents(container)
             self._contents[id(container)] = container, contents, addresses_of(contents)
-        _, contents, places = self._contents[id(container)]
-        return contents, np.flatnonzero(places == id(child))[:8].tolist()
+        _, contents, ids = self._contents[id(container)]
+        return contents, np.flatnonzero(ids == id(child))[:8].tolist()
 
 
 def _contents(container: Any) -> list[Any]:
@@ -104,4 +104,4 @@ def _contents(container: Any) -> list[Any]:
         if peek.is_a(container, cls):
             # `chain` makes the iterator inside `list`, where no other thread can invalidate it.
             return list(chain.from_iterable(map(cls.__iter__, [container])))
-    return list(NUMPY.hidden_by(container))
+    return list(NUMPY.hidden_referents(container))

@@ -13,23 +13,23 @@ from types import CellType
 
 import numpy as np
 
-from memotable.diagnostics.search.addresses import AddressSet, Objects, addresses, pack
+from memotable.diagnostics.search.addresses import AddressSet, Objects, addresses, object_array
 from memotable.diagnostics.search.walk import CONTAINER, INNER, OURS, Walk
 from memotable.libraries import peek
 
-_BATCH = 8192
-_ANONYMOUS = [id(cls) for cls in (dict, list, tuple, set, CellType)]
+_BATCH_OBJECTS = 8192
+_GENERIC_TYPE_IDS = [id(cls) for cls in (dict, list, tuple, set, CellType)]
 
 
 def unreached(walk: Walk) -> Objects:
     """Every object that the GC tracks and the walk has not seen."""
     # A tuple may be under construction, so tuples are found through what refers to them.
-    tracked = pack(peek.tracked_objects(lambda types: map(is_not, types, repeat(tuple))))
+    tracked = object_array(peek.tracked_objects(lambda types: map(is_not, types, repeat(tuple))))
     found = [batch[walk.seen.lacks(addresses(batch))] for batch in _batches(walk, tracked)]
     tuples = AddressSet()
     frontier = np.concatenate(found)
     while len(frontier):
-        level = [pack(())]
+        level = [object_array(())]
         for children in _children(walk, frontier):
             children = children[walk.seen.lacks(addresses(children))]
             children = children[np.fromiter(map(is_, map(type, children), repeat(tuple)), bool)]
@@ -40,37 +40,41 @@ def unreached(walk: Walk) -> Objects:
 
 
 def held_from_outside(walk: Walk, objects: Objects) -> Objects:
-    """Those of `objects` that something else holds. The array must be our one hold on them."""
-    places = addresses(objects)
-    order = places.argsort()
-    places = np.append(places[order], np.iinfo(np.intp).max)
-    inside = np.zeros(len(places), np.intp)
+    """The objects that something outside `objects` refers to.
+
+    This compares reference counts, so the search must hold them only through that array.
+    """
+    ids = addresses(objects)
+    order = ids.argsort()
+    ids = np.append(ids[order], np.iinfo(np.intp).max)
+    inside = np.zeros(len(ids), np.intp)
     for children in _children(walk, objects):
         wanted = addresses(children)
-        at = places.searchsorted(wanted)
-        np.add.at(inside, at[places[at] == wanted], 1)
+        at = ids.searchsorted(wanted)
+        np.add.at(inside, at[ids[at] == wanted], 1)
         del children  # It would add to the counts below.
-    (ours,) = map(sys.getrefcount, pack([object()]))
+    (ours,) = map(sys.getrefcount, object_array([object()]))
     counts = np.fromiter(map(sys.getrefcount, objects), np.int64, len(objects))
     held: Objects = objects[order[counts[order] - ours > inside[:-1]]]
     return held
 
 
 def in_naming_order(walk: Walk, objects: Objects) -> Iterator[list[object]]:
-    """Groups of roots, the telling ones first: `<Node>.data` says more than `<dict>['data']`."""
+    """Groups of roots, best named first: `<Node>.data` says more than `<dict>['data']`."""
     ranks = [np.empty(0, np.intp)]
     for batch in _batches(walk, objects):
         traits = walk.traits_of(batch)
-        anonymous = np.isin(addresses(pack(map(type, batch), len(batch))), _ANONYMOUS)
+        type_ids = addresses(object_array(map(type, batch), len(batch)))
+        is_generic = np.isin(type_ids, _GENERIC_TYPE_IDS)
         walk.held_by_us += batch[traits & OURS != 0].tolist()
         left_out = traits & (OURS | INNER) != 0  # An inner part is held by its array's C code.
-        ranks.append(np.select([left_out, traits != CONTAINER, anonymous], [3, 2, 1], 0))
+        ranks.append(np.select([left_out, traits != CONTAINER, is_generic], [3, 2, 1], 0))
     rank = np.concatenate(ranks)
     for group in range(3):
         yield objects[rank == group].tolist()
 
 
-def _batches(walk: Walk, objects: Objects, size: int = _BATCH) -> Iterator[Objects]:
+def _batches(walk: Walk, objects: Objects, size: int = _BATCH_OBJECTS) -> Iterator[Objects]:
     for at in range(0, len(objects), size):
         walk.check_time()
         yield objects[at : at + size]
@@ -79,4 +83,4 @@ def _batches(walk: Walk, objects: Objects, size: int = _BATCH) -> Iterator[Objec
 def _children(walk: Walk, objects: Objects) -> Iterator[Objects]:
     for batch in _batches(walk, objects):
         children = gc.get_referents(*batch.tolist())
-        yield from _batches(walk, pack(children, len(children)), AddressSet.MOST)
+        yield from _batches(walk, object_array(children, len(children)), AddressSet.MAX_BATCH)

@@ -7,7 +7,7 @@ import numpy as np
 
 from memotable.cuda.emulator.framework import EmulatedMemory
 from memotable.host.memory import address
-from memotable.libraries.memory import HOST, LibraryMemory, Memory
+from memotable.libraries.memory import HOST, LibraryMemory, MemoryRange
 from memotable.libraries.peek import is_a
 
 base_of = vars(np.ndarray)["base"].__get__
@@ -20,12 +20,12 @@ class NumpyMemory(LibraryMemory):
     def array_types(self) -> tuple[type, ...]:
         return np.ndarray, np.flatiter, np.void
 
-    def memory_of(self, array: Any) -> Sequence[Memory]:
+    def memory_of(self, array: Any) -> Sequence[MemoryRange]:
         """An emulated device array is a view of host memory. One byte tells where it lies."""
         is_view = is_a(array, np.ndarray) and base_of(array) is not None
-        return (Memory(HOST, address(array), 1),) if is_view else ()
+        return (MemoryRange(HOST, address(array), 1),) if is_view else ()
 
-    def hidden_by(self, array: Any) -> Sequence[object]:
+    def hidden_referents(self, array: Any) -> Sequence[object]:
         """The base of a view, or the elements of an object array that owns its memory."""
         if not is_a(array, np.ndarray):
             return [(np.void if is_a(array, np.void) else np.flatiter).base.__get__(array)]

@@ -1,7 +1,7 @@
 """A breadth-first walk of the heap, in batches that C code processes.
 
-Each object is numbered once, with the number of the object that first led to it. So the walk's
-result is a tree of shortest paths.
+Each object gets a number, its *node*, and records the node that first led to it as its parent. So
+the walk's result is a tree of shortest paths.
 """
 
 import gc
@@ -21,20 +21,24 @@ from memotable.diagnostics.search.addresses import (
     Integers,
     Objects,
     addresses,
-    pack,
+    object_array,
 )
 from memotable.libraries import peek
 from memotable.libraries.memory import LibraryMemory
 
-ROOT = -1  # This is the parent of a node that starts a path.
+ROOT = -1  # The parent of a node that starts a path.
 
-# What the walk does with an object depends on its type's traits. One with none is skipped.
+# What the walk does with an object depends on its type's traits. An object with none is skipped.
+#   CONTAINER               the collector can list its referents
+#   OWNER                   it may be one of the host objects that are searched for
+#   ARRAY, INNER, BORROWER  see `array_types`, `inner_types` and `borrower_types` in LibraryMemory
+#   OURS                    its class is memotable's
 CONTAINER, OWNER, ARRAY, INNER, BORROWER, OURS = (1 << bit for bit in range(6))
 
 _HAVE_GC = 1 << 14
-_PARENTS = 2048  # Per batch: few enough that their children stay in the CPU's cache.
-_HUGE = 250_000  # A container with more items than this could use up all the time.
-_FEW = 48  # Below this a Python loop beats NumPy's overhead, as on a long linked list.
+_PARENTS_PER_BATCH = 2048  # Few enough that their children stay in the CPU's cache.
+_MAX_EAGER_ITEMS = 250_000  # A larger container could use up all the time, so it waits.
+_MIN_VECTORIZED_ITEMS = 48  # For fewer, as on a linked list, a Python loop beats NumPy.
 
 
 class OutOfTimeError(Exception):
@@ -42,7 +46,7 @@ class OutOfTimeError(Exception):
 
 
 class Walk:
-    """`owners` are the ids of the host objects to look out for, and `owner_types` their types'."""
+    """`owners` has the ids of the host objects to look for, and `owner_types` their types'."""
 
     def __init__(
         self,
@@ -55,7 +59,7 @@ class Walk:
         self.seen = AddressSet()
         self.nodes: list[Any] = []
         self.parents = array("q")
-        self.memory = array("q")  # For each array's allocation: its node, and then its `Memory`.
+        self.memory = array("q")  # Rows of an array's node and a `MemoryRange`, flattened.
         self.owner_nodes: dict[int, int] = {}  # By the owner's id.
         self.saved: set[int] = set()  # These nodes are kept by their parent's autograd graph.
         self.held_by_us: list[object] = []  # Reachable, but by no path that a user should see.
@@ -70,12 +74,12 @@ class Walk:
             for cls in classes
         ]
         self._owners, self._owner_types = owners, owner_types
-        self._quiet = False
-        self._expanded = 0
+        self._is_skipping = False
+        self._expanded = 0  # The first node whose children have not been listed.
         self._traits = IntegerMap()  # By a type's address, less the low bits that are all zero.
         self._classes: list[type] = []  # Pins the addresses that are the keys of `_traits`.
-        self._readers: dict[int, LibraryMemory] = {}  # By the id of an array's type.
-        self._special: deque[tuple[int, int]] = deque()  # The GC misdescribes these nodes.
+        self._library_by_type: dict[int, LibraryMemory] = {}  # By the id of an array's type.
+        self._special: deque[tuple[int, int]] = deque()  # Nodes that `gc.get_referents` misreads.
         self._borrowers: list[int] = []
         self._huge: list[int] = []
         self._new_arrays: dict[LibraryMemory, list[int]] = {library: [] for library in libraries}
@@ -86,7 +90,7 @@ class Walk:
         self.seen.add(id(sys.modules.get("_asyncio")))
 
     def close(self) -> None:
-        """Let go of everything. The walk meets itself, so these are in a cycle."""
+        """Drop all references. The walk finds its own objects, which puts them in a cycle."""
         for objects in self.nodes, self.held_by_us, self._classes, self._graph_nodes:
             objects.clear()
 
@@ -113,9 +117,9 @@ class Walk:
     def skip_ours(self) -> None:
         """Mark all that only this package holds as seen, so that it is not taken for garbage."""
         held, self.held_by_us = self.held_by_us, []
-        self._quiet = True
+        self._is_skipping = True
         self.explore(gc.get_referents(*held) + held)
-        self._quiet = False
+        self._is_skipping = False
 
     def path_to(self, node: int) -> list[int]:
         """The nodes from a root to this one."""
@@ -127,10 +131,10 @@ class Walk:
     def library_of(self, obj: object) -> LibraryMemory | None:
         """The library whose array this is."""
         self._traits_of_class(type(obj))
-        return self._readers.get(id(type(obj)))
+        return self._library_by_type.get(id(type(obj)))
 
     def traits_of(self, objects: Objects) -> Integers:
-        classes = pack(map(type, objects), len(objects))
+        classes = object_array(map(type, objects), len(objects))
         return self._traits.find(addresses(classes) >> 3, lambda at: self._classify(classes[at]))
 
     def _traits_of_class(self, cls: type) -> int:
@@ -144,7 +148,7 @@ class Walk:
             if type.__subclasscheck__(base, cls):
                 traits |= trait
                 if trait & ARRAY:
-                    self._readers.setdefault(id(cls), library)
+                    self._library_by_type.setdefault(id(cls), library)
         # Our exceptions hold the user's frames, as any other does.
         if traits == CONTAINER and not issubclass(cls, BaseException):
             traits |= OURS * (peek.class_package(cls) == peek.PACKAGE)
@@ -152,19 +156,19 @@ class Walk:
         self._traits.known[id(cls) >> 3] = traits
         return traits
 
-    def _admit(self, families: Sequence[Sequence[object]], parents: Sequence[int]) -> None:
+    def _admit(self, child_lists: Sequence[Sequence[object]], parents: Sequence[int]) -> None:
         """Number the new objects among each parent's children."""
         self.check_time()
-        total = sum(map(len, families))
-        if total < _FEW:
-            for children, parent in zip(families, parents, strict=True):
+        total = sum(map(len, child_lists))
+        if total < _MIN_VECTORIZED_ITEMS:
+            for children, parent in zip(child_lists, parents, strict=True):
                 self._admit_few(children, parent)
             return
-        ends = np.fromiter(map(len, families), np.intp, len(families)).cumsum()
-        numbers, remaining = np.array(parents, np.int64), chain.from_iterable(families)
-        for done in range(0, total, AddressSet.MOST):
+        ends = np.fromiter(map(len, child_lists), np.intp, len(child_lists)).cumsum()
+        numbers, remaining = np.array(parents, np.int64), chain.from_iterable(child_lists)
+        for done in range(0, total, AddressSet.MAX_BATCH):
             self.check_time()
-            batch = pack(remaining, min(total - done, AddressSet.MOST))
+            batch = object_array(remaining, min(total - done, AddressSet.MAX_BATCH))
             new = self.seen.add_all(addresses(batch))
             traits = self.traits_of(batch[new])
             new, traits = new[traits != 0], traits[traits != 0]
@@ -184,14 +188,14 @@ class Walk:
 
     def _examine(self, nodes: list[int], their_traits: list[int]) -> None:
         """Note the owners and the arrays' memory, and which nodes need special expansion."""
-        for node, traits in () if self._quiet else zip(nodes, their_traits, strict=True):
+        for node, traits in () if self._is_skipping else zip(nodes, their_traits, strict=True):
             obj = self.nodes[node]
             if traits & OWNER and id(obj) in self._owners:
                 self.owner_nodes[id(obj)] = node
             if traits & INNER and self._is_array(self.parents[node]):
                 continue  # The array that it is part of has been read already.
             if traits & ARRAY:
-                library = self._readers[id(type(obj))]
+                library = self._library_by_type[id(type(obj))]
                 self._new_arrays[library].append(node)
                 for memory in library.memory_of(obj):
                     self.memory.append(node)
@@ -200,33 +204,37 @@ class Walk:
                 self._special.append((node, traits))
 
     def _is_array(self, node: int) -> bool:
-        return node != ROOT and id(type(self.nodes[node])) in self._readers
+        return node != ROOT and id(type(self.nodes[node])) in self._library_by_type
 
     def _expand_batch(self) -> bool:
         """Expand the next batch of nodes, and say whether there was any."""
         start = self._expanded
-        families = list(map(gc.get_referents, self.nodes[start : start + _PARENTS]))
-        self._expanded = stop = start + len(families)
-        if max(map(len, families), default=0) > _HUGE:
-            self._huge += [n for n, each in enumerate(families, start) if len(each) > _HUGE]
-            families = [[] if len(each) > _HUGE else each for each in families]
+        child_lists = list(map(gc.get_referents, self.nodes[start : start + _PARENTS_PER_BATCH]))
+        self._expanded = stop = start + len(child_lists)
+        if max(map(len, child_lists), default=0) > _MAX_EAGER_ITEMS:
+            self._huge += [
+                n for n, each in enumerate(child_lists, start) if len(each) > _MAX_EAGER_ITEMS
+            ]
+            child_lists = [[] if len(each) > _MAX_EAGER_ITEMS else each for each in child_lists]
         while self._special and self._special[0][0] < stop:
             node, traits = self._special.popleft()
             obj = self.nodes[node]
-            if library := self._readers.get(id(type(obj))):
-                families[node - start] += library.hidden_by(obj)
+            if library := self._library_by_type.get(id(type(obj))):
+                child_lists[node - start] += library.hidden_referents(obj)
             elif traits & OURS:
                 self.held_by_us.append(obj)
-                families[node - start] = self._arrays_in(obj)
+                child_lists[node - start] = self._arrays_in(obj)
             else:
                 self._borrowers.append(node)
-                families[node - start] = []
-        self._admit(families, range(start, stop))
+                child_lists[node - start] = []
+        self._admit(child_lists, range(start, stop))
         return stop > start
 
     def _arrays_in(self, ours: object) -> list[object]:
-        """A user who holds a buffer holds its array, but one who holds a table is not to blame for
-        all that its internals reach.
+        """The children to follow from one of memotable's own objects: little but its arrays.
+
+        A user who holds a buffer holds its array, but one who holds a table is not to blame for all
+        that the table's internals reach.
         """
         values = gc.get_referents(ours)
         for attributes in [value for value in values if type(value) is dict]:
@@ -244,7 +252,7 @@ class Walk:
         for library, nodes in list(self._new_arrays.items()):
             self._new_arrays[library] = []
             arrays = [self.nodes[node] for node in nodes]
-            for position, objects in library.graphs(arrays, self._graph_nodes):
+            for position, objects in library.saved_by_autograd(arrays, self._graph_nodes):
                 before = len(self.nodes)
                 self._admit([objects], [nodes[position]])
                 self.saved.update(range(before, len(self.nodes)))

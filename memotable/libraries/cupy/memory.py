@@ -10,7 +10,7 @@ from operator import is_
 from typing import Any
 
 from memotable.libraries import peek
-from memotable.libraries.memory import LibraryCache, LibraryMemory, Memory, PoolUsage, Segment
+from memotable.libraries.memory import LibraryCache, LibraryMemory, MemoryRange, PoolUsage, Segment
 from memotable.libraries.modules import imported
 
 
@@ -46,7 +46,7 @@ class CupyMemory(LibraryMemory):
         # `cupy.cuda.alloc` and cuFFT's plans have bare pointers.
         return peek.imported_classes("cupy.cuda.memory", "MemoryPointer")
 
-    def memory_of(self, array: Any) -> Sequence[Memory]:
+    def memory_of(self, array: Any) -> Sequence[MemoryRange]:
         cls = self._array_class
         is_array = peek.is_a(array, cls)
         pointer = peek.field(array, cls, "data") if is_array else array
@@ -54,7 +54,7 @@ class CupyMemory(LibraryMemory):
             return ()  # It is empty, or another thread is still building it.
         # Memory that another library owns may have no size.
         nbytes = memory.size or (peek.field(array, cls, "nbytes") if is_array else 0)
-        return (Memory(memory.device_id, memory.ptr, nbytes),)
+        return (MemoryRange(memory.device_id, memory.ptr, nbytes),)
 
     def describe(self, array: Any) -> tuple[tuple[int, ...], str]:
         cls = self._array_class
@@ -70,7 +70,7 @@ class CupyMemory(LibraryMemory):
         live, total = sum(live for live, _ in figures), sum(total for _, total in figures)
         return PoolUsage(live, max(total - live, 0)) if total else None
 
-    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
+    def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         areas = {
             (area.mem.ptr, area.mem.size)
             for _, _, plan in _cached_plans()
@@ -80,7 +80,7 @@ class CupyMemory(LibraryMemory):
             "CuPy's cuFFT plan cache",
             sum(nbytes for _, nbytes in areas),
             "reclaim(caches=True) frees it, as does cupy.fft.config.get_plan_cache().clear()",
-            [Memory(device, start, nbytes) for start, nbytes in areas],
+            [MemoryRange(device, start, nbytes) for start, nbytes in areas],
         )
         cached: Counter[tuple[int, int]] = Counter()
         for chunk in _free_chunks(device):
@@ -127,14 +127,14 @@ def _fields(obj: object, cls: type) -> list[Any]:
 
 
 def _device_pools() -> list[tuple[int, Any]]:
-    """A `MemoryPool` has a tuple with a pool for each device, once it has been used."""
+    """Each device's number and pool. A `MemoryPool` keeps them in a tuple once it is used."""
     plain = [pool for pool in pools() if isinstance(pool, imported("cupy").cuda.MemoryPool)]
     return [pair for pool in plain for each in _fields(pool, tuple) for pair in enumerate(each)]
 
 
 def _free_chunks(device: int) -> Iterator[Any]:
     for ordinal, pool in _device_pools():
-        # This takes the pool's lock. Without it, no array is blamed for cached memory.
+        # The method takes the pool's lock. If CuPy lacks it, no array is blamed for cached memory.
         list_chunks = getattr(pool, "_debug_arena_get_index", None)
         if ordinal == device and list_chunks is not None:
             streams = [stream for arenas in _fields(pool, dict) for stream in list(arenas)]
@@ -142,7 +142,7 @@ def _free_chunks(device: int) -> Iterator[Any]:
 
 
 def _cached_plans() -> list[tuple[Any, Any, Any]]:
-    """Each thread has caches of its own, which only the garbage collector can list."""
+    """Each cuFFT plan with its cache and key. Only the collector can list all threads' caches."""
     kinds = peek.imported_classes("cupy.fft._cache", "PlanCache")
     if not kinds or imported("cupy.cuda.cufft") is None:  # The first transform imports that.
         return []

@@ -5,10 +5,17 @@ from typing import Any
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import HOST, LibraryCache, LibraryMemory, Memory, PoolUsage, Segment
+from memotable.libraries.memory import (
+    HOST,
+    LibraryCache,
+    LibraryMemory,
+    MemoryRange,
+    PoolUsage,
+    Segment,
+)
 from memotable.libraries.modules import imported
 
-_KEPT = (
+_POOL_REMEDY = (
     "JAX never gives that back: start it with XLA_PYTHON_CLIENT_PREALLOCATE=false, or with "
     "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
 )
@@ -25,8 +32,8 @@ class JaxMemory(LibraryMemory):
     def array_types(self) -> tuple[type, ...]:
         return peek.imported_classes("jax._src.array", "ArrayImpl")
 
-    def memory_of(self, array: Any) -> Sequence[Memory]:
-        """An array is its own one shard, or else has no memory apart from its shards'."""
+    def memory_of(self, array: Any) -> Sequence[MemoryRange]:
+        """Only a single-shard array has memory. A sharded one is counted through its shards."""
         shards = _shards(array)
         if not shards or shards[0] is not array:
             return ()
@@ -35,15 +42,15 @@ class JaxMemory(LibraryMemory):
         ordinal = HOST if (sharding.memory_kind or "").endswith("_host") else ordinal_of(device)
         try:
             start = array.unsafe_buffer_pointer() if array.is_ready() else 0
-            return (Memory(ordinal, start, array.on_device_size_in_bytes()),)
+            return (MemoryRange(ordinal, start, array.on_device_size_in_bytes()),)
         except RuntimeError as error:  # Its computation failed, or another thread has donated it.
             reraise_interrupt(error)
             return ()
 
-    def hidden_by(self, array: Any) -> Sequence[object]:
+    def hidden_referents(self, array: Any) -> Sequence[object]:
         return _shards(array)
 
-    def hidden_step(self, array: Any) -> str:
+    def path_to_hidden(self, array: Any) -> str:
         return ""  # A path to a shard ends at the array that the user knows.
 
     def describe(self, array: Any) -> tuple[tuple[int, ...], str]:
@@ -57,9 +64,9 @@ class JaxMemory(LibraryMemory):
         stats = (found and found.memory_stats()) or {}  # The platform allocator keeps none.
         live = stats.get("bytes_in_use", 0)
         total = max(stats.get("pool_bytes", 0), live)
-        return PoolUsage(live, total - live, _KEPT) if total else None
+        return PoolUsage(live, total - live, _POOL_REMEDY) if total else None
 
-    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
+    def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         found = _started_devices().get(device)
         if found is None or not found.client.live_executables():
             return [], []
@@ -76,7 +83,7 @@ def _shards(array: Any) -> Sequence[Any]:
 
 
 def _started_devices() -> dict[int, Any]:
-    """`jax.devices` would start every backend, so this reads the record of those that have."""
+    """The GPUs of the backends that have started. `jax.devices` would start every backend."""
     clients = dict(peek.module_globals("jax._src.xla_bridge").get("_backends", {}))
     devices = [device for client in clients.values() for device in client.local_devices()]
     return {ordinal: device for device in devices if (ordinal := ordinal_of(device)) != HOST}

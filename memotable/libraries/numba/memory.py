@@ -1,10 +1,10 @@
-"""Numba's device arrays, and the frees that it puts off."""
+"""Numba's device arrays, and its deferred frees."""
 
 from typing import Any
 
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import LibraryMemory, Memory, PoolUsage
+from memotable.libraries.memory import LibraryMemory, MemoryRange, PoolUsage
 
 _DRIVER = "numba.cuda.cudadrv.driver"
 
@@ -15,7 +15,7 @@ class NumbaMemory(LibraryMemory):
     def array_types(self) -> tuple[type, ...]:
         return peek.imported_classes("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase")
 
-    def memory_of(self, array: Any) -> list[Memory]:
+    def memory_of(self, array: Any) -> list[MemoryRange]:
         classes = peek.module_globals(_DRIVER)
         memory: Any = _attributes(array).get("gpu_data")
         try:
@@ -25,7 +25,7 @@ class NumbaMemory(LibraryMemory):
                 return []
             if not _is_on_device(memory) or not (start := memory.device_pointer_value):
                 return []
-            return [Memory(memory.context.device.id, start, memory.size)]
+            return [MemoryRange(memory.context.device.id, start, memory.size)]
         except (ReferenceError, AttributeError, KeyError) as error:  # Its context has been reset.
             reraise_interrupt(error)
             return []
@@ -69,7 +69,7 @@ def _is_on_device(memory: Any) -> bool:
 
 
 def _contexts() -> dict[int, Any]:
-    """Those that exist. Most of Numba's own ways to ask would start the driver or make one."""
+    """The existing contexts, by device. Numba's calls would start the driver or make one."""
     devices = dict(_attributes(peek.module_globals(_DRIVER).get("driver")).get("devices", {}))
     contexts = {ordinal: device.primary_context for ordinal, device in devices.items()}
     return {ordinal: context for ordinal, context in contexts.items() if context is not None}

@@ -1,19 +1,19 @@
 """Finding what PyTorch's autograd graphs keep alive, without running any hook."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from memotable.concurrency.interrupts import ignoring
 from memotable.libraries import peek
+from memotable.libraries.modules import release_of
 
-_BATCH = 2048  # The caller looks at the clock after this many objects.
-_PARTS = "data", "unpack_hook"  # Activation checkpointing keeps its inputs in the hook.
-_SHALLOW = 1000  # This many nested destructors fit on any thread's stack.
+_BATCH_OBJECTS = 2048  # The caller looks at the clock after this many objects.
+_SAVED_FIELDS = "data", "unpack_hook"  # Activation checkpointing keeps its inputs in the hook.
+_MAX_SAFE_DEPTH = 1000  # This many nested destructors fit on any thread's stack.
 
 
-class _NodeKind:
-    """The members of a node's C++ class. A custom function has a Python subclass of that."""
+class _NodeReader:
+    """Reads autograd nodes through their C++ class, bypassing a custom function's subclass."""
 
     def __init__(self, cls: type) -> None:
         custom = peek.module_globals("torch._C")["_FunctionBase"]
@@ -31,7 +31,7 @@ class _NodeKind:
             with ignoring(RuntimeError):  # Some refuse once `backward` has freed their tensors.
                 saved = member.__get__(node)
                 several = saved if type(saved) is tuple else [saved]
-                found += [getattr(each, part, None) for each in several for part in _PARTS]
+                found += [getattr(each, part, None) for each in several for part in _SAVED_FIELDS]
         return found
 
 
@@ -39,35 +39,37 @@ def walk_graphs(
     roots: Sequence[tuple[int, Any]], seen: dict[int, object]
 ) -> Iterator[tuple[int, Sequence[object]]]:
     """For each label and `grad_fn`, batches of the nodes not yet `seen` and of what they saved."""
-    kinds: dict[int, _NodeKind] = {}
+    readers: dict[int, _NodeReader] = {}
 
-    def kind_of(node: object) -> _NodeKind:
-        return kinds.get(key := id(type(node))) or kinds.setdefault(key, _NodeKind(type(node)))
+    def reader_for(node: object) -> _NodeReader:
+        cls = type(node)
+        return readers.get(id(cls)) or readers.setdefault(id(cls), _NodeReader(cls))
 
-    is_fragile = _frees_visited_nodes_recursively()
+    may_overflow_stack = _frees_visited_nodes_recursively()
     # The newest goes first, so that a running sum is blamed and not its last term.
-    for label, root in sorted(roots, key=lambda root: -kind_of(root[1]).sequence_number(root[1])):
+    newest_first = sorted(roots, key=lambda root: -reader_for(root[1]).sequence_number(root[1]))
+    for label, root in newest_first:
         pending = [root]
         found: list[object] = []
         while pending:
             if (node := pending.pop()) is not None and id(node) not in seen:
                 seen[id(node)] = node  # A node's wrapper may last only while someone holds it.
-                kind = kind_of(node)
-                inputs = [edge for edge, _ in kind.edges(node)]
-                if is_fragile and len(seen) > _SHALLOW:
-                    kind.metadata(node)[peek.PACKAGE] = inputs
+                reader = reader_for(node)
+                inputs = [edge for edge, _ in reader.edges(node)]
+                if may_overflow_stack and len(seen) > _MAX_SAFE_DEPTH:
+                    reader.metadata(node)[peek.PACKAGE] = inputs
                 pending += inputs
-                found += node, *kind.saved_by(node)
-            if len(found) >= _BATCH or not pending:
+                found += node, *reader.saved_by(node)
+            if len(found) >= _BATCH_OBJECTS or not pending:
                 yield label, found
                 found = []
 
 
 def checkpoint_inputs(frame: object) -> list[object]:
-    """Newer releases keep them in `SavedTensor` objects.
+    """The inputs of an activation checkpoint, which newer releases keep in `SavedTensor` objects.
 
-    Those own their tensor here. Elsewhere one may point into a node that has died, so the search
-    does not read every one that it meets.
+    A checkpoint's `SavedTensor` owns its tensor. Any other may point into a node that has died, so
+    the search reads only these.
     """
     saved = peek.imported_classes("torch._C._autograd", "SavedTensor")
     arguments = (peek.instance_dict(frame) or {}).get("saved_args", ())
@@ -75,10 +77,10 @@ def checkpoint_inputs(frame: object) -> list[object]:
 
 
 def _frees_visited_nodes_recursively() -> bool:
-    """PyTorch 2.13 does so once Python has seen them, and a long graph then overflows the stack.
+    """Whether freeing a long graph can overflow the stack once Python has seen its nodes.
 
-    So a node gets a list of its inputs, which it keeps alive anyway. They then die with that list,
-    and CPython frees nested lists without deep recursion. PyTorch 2.11 needs none of this.
+    That is so in PyTorch 2.13, and not in 2.11. As a remedy, `walk_graphs` gives each node a list
+    of its inputs, which the node keeps alive anyway. They then die with that list, and CPython
+    frees nested lists without deep recursion.
     """
-    version = peek.module_globals("torch.version")["__version__"]
-    return tuple(map(int, re.findall(r"\d+", version)[:2])) > (2, 11)
+    return release_of(peek.module_globals("torch.version")["__version__"]) > (2, 11)

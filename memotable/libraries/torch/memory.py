@@ -11,19 +11,26 @@ from typing import Any
 
 from memotable.concurrency.interrupts import atomic, ignoring, reraise_interrupt
 from memotable.libraries import peek
-from memotable.libraries.memory import HOST, LibraryCache, LibraryMemory, Memory, PoolUsage, Segment
+from memotable.libraries.memory import (
+    HOST,
+    LibraryCache,
+    LibraryMemory,
+    MemoryRange,
+    PoolUsage,
+    Segment,
+)
 from memotable.libraries.modules import imported
 from memotable.libraries.torch.autograd import checkpoint_inputs, walk_graphs
 from memotable.sizes import KiB, MiB
 
-_BY_ROWS = "crow_indices", "col_indices", "values"
-_BY_COLUMNS = "ccol_indices", "row_indices", "values"
+_CSR_PARTS = "crow_indices", "col_indices", "values"
+_CSC_PARTS = "ccol_indices", "row_indices", "values"
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
-    "torch.sparse_csr": _BY_ROWS,
-    "torch.sparse_bsr": _BY_ROWS,
-    "torch.sparse_csc": _BY_COLUMNS,
-    "torch.sparse_bsc": _BY_COLUMNS,
+    "torch.sparse_csr": _CSR_PARTS,
+    "torch.sparse_bsr": _CSR_PARTS,
+    "torch.sparse_csc": _CSC_PARTS,
+    "torch.sparse_bsc": _CSC_PARTS,
 }
 
 
@@ -66,21 +73,21 @@ class TorchMemory(LibraryMemory):
     def borrower_types(self) -> tuple[type, ...]:
         return peek.imported_classes("torch.optim.optimizer", "Optimizer")
 
-    def while_reading(self, work: Callable[[], None]) -> None:
-        inner = functools.partial(_within, self._extension["_DisableTorchDispatch"], work)
-        _within(self._extension["DisableTorchFunction"], inner)
+    def run_without_user_hooks(self, work: Callable[[], None]) -> None:
+        inner = functools.partial(_run_in_scope, self._extension["_DisableTorchDispatch"], work)
+        _run_in_scope(self._extension["DisableTorchFunction"], inner)
 
-    def memory_of(self, array: Any) -> list[Memory]:
+    def memory_of(self, array: Any) -> list[MemoryRange]:
         try:
             return self._memory_of(array)
         except (RuntimeError, TypeError) as error:  # Batched and traced tensors have no storage.
             reraise_interrupt(error)
             return []
 
-    def _memory_of(self, array: Any) -> list[Memory]:
+    def _memory_of(self, array: Any) -> list[MemoryRange]:
         cls, device_of = self._extension["StorageBase"], self._getters.storage_device
         return [
-            Memory(device, start, cls.nbytes(storage))
+            MemoryRange(device, start, cls.nbytes(storage))
             for storage in ([array] if peek.is_a(array, cls) else self._storages(array))
             if (device := ordinal_of(device_of(storage))) is not None
             and (start := cls.data_ptr(storage))
@@ -105,7 +112,7 @@ class TorchMemory(LibraryMemory):
             return tuple(get.shape(array)), str(get.dtype(array)).removeprefix("torch.")
         return (sum(memory.nbytes for memory in self.memory_of(array)),), "bytes"
 
-    def hidden_by(self, array: Any) -> Sequence[object]:
+    def hidden_referents(self, array: Any) -> Sequence[object]:
         get, is_tensor = self._getters, peek.is_a(array, self._extension["TensorBase"])
         if not is_tensor and not peek.is_a(array, self._extension["StorageBase"]):
             return checkpoint_inputs(array)
@@ -114,7 +121,7 @@ class TorchMemory(LibraryMemory):
             return () if (grad := get.grad(array)) is None else (grad,)
         return ()
 
-    def hidden_step(self, array: Any) -> str | None:
+    def path_to_hidden(self, array: Any) -> str | None:
         return ".grad" if peek.is_a(array, self._extension["TensorBase"]) else None
 
     def _grad_fn(self, array: Any) -> Any:
@@ -123,7 +130,7 @@ class TorchMemory(LibraryMemory):
                 return self._getters.grad_fn(array)
         return None
 
-    def graphs(
+    def saved_by_autograd(
         self, arrays: Sequence[Any], seen: dict[int, object]
     ) -> Iterator[tuple[int, Sequence[object]]]:
         roots = [pair for pair in enumerate(map(self._grad_fn, arrays)) if pair[1] is not None]
@@ -140,7 +147,7 @@ class TorchMemory(LibraryMemory):
         live = torch.cuda.memory_allocated(device)
         return PoolUsage(live, max(total - live, 0))
 
-    def survey(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
+    def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         if (torch := started_torch()) is None:
             return [], []
         segments = [each for each in _snapshot(torch) if each["device"] == device]
@@ -148,7 +155,7 @@ class TorchMemory(LibraryMemory):
         private = [each for each in segments if any(each["segment_pool_id"])]
         plans = torch.backends.cuda.cufft_plan_cache[device].size
         caches = [
-            _workspaces(torch, device, segments),
+            _cublas_workspaces(torch, device, segments),
             LibraryCache(
                 "PyTorch's private pools",
                 sum(map(_cached_bytes, private)),
@@ -169,7 +176,7 @@ class TorchMemory(LibraryMemory):
     def pinned_cache(self) -> LibraryCache | None:
         if (torch := started_torch()) is None:
             return None
-        # Its count of the bytes in use misses most frees, so only the total is of any use.
+        # PyTorch's count of bytes in use misses most frees, so only the total is of any use.
         stats = torch.cuda.host_memory_stats()
         nbytes = stats.get("reserved_bytes.current") or stats.get("allocated_bytes.current")
         remedy = "reclaim() frees the blocks that no tensor uses"
@@ -189,7 +196,7 @@ class TorchMemory(LibraryMemory):
             torch.backends.cuda.cufft_plan_cache[device].clear()
 
 
-def _within(kind: Callable[[], Any], work: Callable[[], None]) -> None:
+def _run_in_scope(kind: Callable[[], Any], work: Callable[[], None]) -> None:
     """As `with kind()`, for a scope in C. No signal can come between its start and the `try`."""
     scope = atomic(kind)  # Some of PyTorch's scopes start as soon as they are made.
     try:
@@ -216,14 +223,17 @@ def _cached_bytes(segment: dict[str, Any]) -> int:
     return int(segment["total_size"] - segment["active_size"])
 
 
-def _workspaces(torch: Any, device: int, segments: list[dict[str, Any]]) -> LibraryCache:
-    """PyTorch does not list them. They are live blocks of one size, for each stream and thread."""
-    sizes = _workspace_sizes(torch)
-    streams: dict[int, list[Memory]] = {}
+def _cublas_workspaces(torch: Any, device: int, segments: list[dict[str, Any]]) -> LibraryCache:
+    """Estimate the workspaces, which PyTorch does not list.
+
+    Each stream has a live block of a known size for each thread.
+    """
+    sizes = _cublas_workspace_sizes(torch)
+    streams: dict[int, list[MemoryRange]] = {}
     for segment in segments:
         for block in segment["blocks"]:
             if block["state"] == "active_allocated" and block["requested_size"] in sizes:
-                memory = Memory(device, block["address"], block["size"])
+                memory = MemoryRange(device, block["address"], block["size"])
                 streams.setdefault(segment["stream"], []).append(memory)
     threads = threading.active_count() + 1  # Autograd has a thread that Python does not know.
     return LibraryCache(
@@ -235,7 +245,7 @@ def _workspaces(torch: Any, device: int, segments: list[dict[str, Any]]) -> Libr
     )
 
 
-def _workspace_sizes(torch: Any) -> set[int]:
+def _cublas_workspace_sizes(torch: Any) -> set[int]:
     if ask := getattr(torch.backends.cuda, "cublas_workspace_size", None):
         return {ask()}
     setting = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))

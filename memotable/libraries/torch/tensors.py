@@ -10,7 +10,7 @@ import numpy as np
 from memotable.errors import UnsupportedArrayError
 from memotable.host import Array, Span
 
-_LINK = "_memotable_owner"
+_OWNER_ATTRIBUTE = "_memotable_owner"
 
 
 class _Export:
@@ -39,7 +39,7 @@ def is_plain_tensor(obj: Any) -> bool:
     return obj.is_cpu and obj.layout is torch.strided and not (in_a_graph or lazy)
 
 
-def _reach(tensor: Any) -> int:
+def _spanned_bytes(tensor: Any) -> int:
     """The bytes from its first element to the end of its last. No tensor has a negative stride."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     last = sum((length - 1) * stride for length, stride in axes)
@@ -48,8 +48,8 @@ def _reach(tensor: Any) -> int:
 
 
 def fits_its_storage(tensor: Any) -> bool:
-    """A storage can shrink under its tensors. Sharded models free it and keep the shape."""
-    needed = tensor.storage_offset() * tensor.element_size() + _reach(tensor)
+    """Whether the storage still covers the tensor. Sharded models free it and keep the shape."""
+    needed = tensor.storage_offset() * tensor.element_size() + _spanned_bytes(tensor)
     return not tensor.numel() or bool(needed <= tensor.untyped_storage().nbytes())
 
 
@@ -78,13 +78,13 @@ def is_storage(obj: object) -> bool:
 
 
 def link(tensor: Any, owner: object, bounds: Span) -> None:
-    """Note the owner of the array under `tensor`. PyTorch keeps it alive, but never tells."""
-    vars(tensor.untyped_storage())[_LINK] = weakref.ref(owner), bounds, tensor.data_ptr()
+    """Note the owner of the array under `tensor`. PyTorch holds it, but does not expose it."""
+    vars(tensor.untyped_storage())[_OWNER_ATTRIBUTE] = weakref.ref(owner), bounds, tensor.data_ptr()
 
 
 def linked_owner(storage: Any) -> tuple[object, Span] | None:
     """What `link` has noted, unless the storage has moved or the array been resized since."""
-    if (noted := vars(storage).get(_LINK)) is None:
+    if (noted := vars(storage).get(_OWNER_ATTRIBUTE)) is None:
         return None
     ref, bounds, start = noted
     return (owner, bounds) if (owner := ref()) is not None and start == storage.data_ptr() else None

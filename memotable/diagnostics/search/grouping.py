@@ -18,25 +18,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memotable.diagnostics.search.addresses import Integers
-from memotable.diagnostics.search.paths import WRAPPERS
+from memotable.diagnostics.search.paths import WRAPPER_PACKAGES
 from memotable.diagnostics.search.walk import ROOT, Walk
 from memotable.libraries import peek
 
-_SHORT = 8
+_MAX_SHORT_ITEMS = 8
 _CONTAINERS: tuple[Any, ...] = list, dict, tuple, deque, set, frozenset
-# Nobody lets go of one part of these.
-_WHOLE = threading.local, BaseException, TracebackType, memoryview, functools._lru_cache_wrapper
+# A user drops these whole, so a holder is never a part of one.
+_INDIVISIBLE = (
+    threading.local,
+    BaseException,
+    TracebackType,
+    memoryview,
+    functools._lru_cache_wrapper,
+)
 
 
-class Places(NamedTuple):
-    """Each attribute is indexed by an array's node."""
+class Attribution(NamedTuple):
+    """Where each array is counted. Each field is indexed by an array's node."""
 
-    holder: Integers
-    outermost: Integers  # This is the array of which it is an inner part, as a base is of a view.
-    in_graph: Any
+    holder: Integers  # The node of its holder.
+    outermost: Integers  # The array that it is a part of, as a base is of a view, or itself.
+    in_graph: Any  # Whether an autograd graph keeps it.
 
 
-class Folding:
+class Grouping:
     """The part of the walk's tree that leads to `arrays`. `namespaces` are root dicts' ids."""
 
     def __init__(self, walk: Walk, arrays: Integers, namespaces: Collection[int]) -> None:
@@ -47,21 +53,21 @@ class Folding:
         self._is_array[arrays] = True
         self._index_children()
 
-    def places(self, group_of: Callable[[int], int | None]) -> Places:
-        """`group_of` gives the holder of all that is under a root, if that root has no name."""
-        visited, holders = self._choose(group_of)
-        if self._adopt(visited):
+    def attribute(self, group_of: Callable[[int], int | None]) -> Attribution:
+        """Find each array's holder. For a root with no name, `group_of` gives the holder."""
+        visited, holders = self._choose_holders(group_of)
+        if self._return_items_to_containers(visited):
             self._index_children()
-            _, holders = self._choose(group_of)
+            _, holders = self._choose_holders(group_of)
         holder = np.full(len(self._parents), ROOT)
         holder[list(holders)] = list(holders.values())
         saved = np.zeros(len(self._parents), bool)
         saved[list(self._walk.saved)] = True
-        below_array = self._nearest(self._is_array)[self._parents] != ROOT
-        return Places(
-            holder[self._nearest(holder != ROOT)],
-            self._nearest(saved | (self._is_array & ~below_array)),
-            self._nearest(saved) != ROOT,
+        below_array = self._nearest_marked(self._is_array)[self._parents] != ROOT
+        return Attribution(
+            holder[self._nearest_marked(holder != ROOT)],
+            self._nearest_marked(saved | (self._is_array & ~below_array)),
+            self._nearest_marked(saved) != ROOT,
         )
 
     def _index_children(self) -> None:
@@ -77,7 +83,7 @@ class Folding:
         low, high = self._sorted_parents.searchsorted([node, node + 1])
         return self._by_parent[low:high]
 
-    def _nearest(self, marked: Any) -> Integers:
+    def _nearest_marked(self, marked: Any) -> Integers:
         """For each node on a path: itself if it is marked, or its nearest marked ancestor."""
         nodes, links = self._on_path, np.full(len(marked), ROOT)
         links[nodes] = np.where(marked[nodes], nodes, self._parents[nodes])
@@ -85,8 +91,10 @@ class Folding:
             links[nodes] = further
         return links
 
-    def _choose(self, group_of: Callable[[int], int | None]) -> tuple[list[int], dict[int, int]]:
-        """The nodes that were looked at, and the holder of each at which the choice was settled."""
+    def _choose_holders(
+        self, group_of: Callable[[int], int | None]
+    ) -> tuple[list[int], dict[int, int]]:
+        """Descend from the roots. Returns the nodes visited, and the holder at each stop."""
         visited, settled, pending = [], {}, []
         for root in self._children(ROOT).tolist():
             if (group := group_of(root)) is None:
@@ -96,31 +104,31 @@ class Folding:
         while pending:
             node, candidate = pending.pop()
             visited.append(node)
-            candidate, is_settled = self._enter(node, candidate)
+            candidate, is_settled = self._visit(node, candidate)
             if is_settled:
                 settled[node] = candidate
             else:
                 pending += [(child, candidate) for child in self._children(node).tolist()]
         return visited, settled
 
-    def _enter(self, node: int, candidate: int) -> tuple[int, bool]:
+    def _visit(self, node: int, candidate: int) -> tuple[int, bool]:
         """The holder so far, and whether nothing further down can take its place."""
         obj, holder = self._walk.nodes[node], node if candidate == ROOT else candidate
-        if self._is_array[node] or peek.is_a(obj, _WHOLE) or self._walk.library_of(obj):
+        if self._is_array[node] or peek.is_a(obj, _INDIVISIBLE) or self._walk.library_of(obj):
             return holder, True
         if self._is_container(node):
             base = next(cls for cls in _CONTAINERS if peek.is_a(obj, cls))
-            if base.__len__(obj) > _SHORT:
+            if base.__len__(obj) > _MAX_SHORT_ITEMS:
                 return node, True
             return holder, base is not dict and len(self._children(node)) > 1
         # Three objects of one class in a row are a linked list or a tree.
         is_linked = any(True for link in self._links(node) for _ in self._links(link))
-        if is_linked or peek.class_package(type(obj)) in WRAPPERS:
+        if is_linked or peek.class_package(type(obj)) in WRAPPER_PACKAGES:
             return holder, True
         return candidate, False
 
     def _is_container(self, node: int) -> bool:
-        """Dicts of variables or attributes are not, and nor is the tuple of a closure's cells."""
+        """Whether a node is a user's container, and not a `__dict__` or a closure's cells."""
         obj = self._walk.nodes[node]
         if not peek.is_a(obj, _CONTAINERS) or id(obj) in self._namespaces:
             return False
@@ -139,8 +147,12 @@ class Folding:
             links = self._children(child).tolist() if is_table else [child]
             yield from (link for link in links if type(nodes[link]) is cls)
 
-    def _adopt(self, visited: list[int]) -> bool:
-        """A loop's variable is a shorter path to a container's last item, and must not take it."""
+    def _return_items_to_containers(self, visited: list[int]) -> bool:
+        """Count a container's item under the container, though a variable names it too.
+
+        After `for x in batches`, `x` is the shortest path to the last batch, and would get a row of
+        its own. Returns whether any container took items back.
+        """
         nodes, changed = self._walk.nodes, False
         containers = set(filter(self._is_container, visited))
         named = {id(nodes[n]): n for n in visited if self._parents[n] not in containers}
