@@ -4,7 +4,7 @@ import time
 
 from memotable.cache.entry import Entry, Extent
 from memotable.cache.lru import UNBOUNDED, DeviceLRU
-from memotable.concurrency.locks import is_held_here
+from memotable.concurrency.locks import Rank, is_held_here, may_wait_for
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
 from memotable.errors import OutOfMemoryError
@@ -12,7 +12,7 @@ from memotable.memory import stages
 from memotable.sizes import MiB, format_size
 
 # cuMemGetInfo takes as long as a small copy, so it is asked only after this many bytes.
-_BYTES_PER_LOOK = 16 * MiB
+_BYTES_PER_MEM_INFO = 16 * MiB
 _ENTRY_TIMEOUT_S = 5.0  # The longest wait for another thread to finish with an entry.
 _MAX_TRIES = 64  # Other threads can take the room that one try has made.
 
@@ -72,7 +72,7 @@ def _await_others(lru: DeviceLRU, own: Entry) -> bool:
 
 
 def _await_each(lru: DeviceLRU, entries: set[Entry], own: Entry) -> bool:
-    return reaper.may_wait_for_entry() and any(_await(lru, m, own) for m in entries)
+    return may_wait_for(Rank.ENTRY) and any(_await(lru, entry, own) for entry in entries)
 
 
 def _await(lru: DeviceLRU, entry: Entry, own: Entry) -> bool:
@@ -91,17 +91,17 @@ def _leave_room(lru: DeviceLRU, context: Context, nbytes: int, needed: bool) -> 
     if nbytes > device.total:  # Evicting would be in vain.
         return True
     if device.entry_bytes + nbytes > half:
-        peers = _peers(lru)
-        excess = sum(cache.idle_bytes() for cache in peers) + nbytes - half
-        if stages.evict(peers, excess):
+        lrus = _unlimited_lrus(lru)
+        excess = sum(cache.idle_bytes() for cache in lrus) + nbytes - half
+        if stages.evict(lrus, excess):
             reaper.drain()
     device.unchecked_bytes += nbytes
-    if device.unchecked_bytes < min(_BYTES_PER_LOOK, device.total // 1024):
+    if device.unchecked_bytes < min(_BYTES_PER_MEM_INFO, device.total // 1024):
         return True
     if (missing := shortfall(lru, context, nbytes)) > 0:
         stages.trim(context)  # As in the reclaim stages, pools go before extents.
         stages.trim_foreign(context)
-        if stages.evict(_peers(lru), shortfall(lru, context, nbytes)):
+        if stages.evict(_unlimited_lrus(lru), shortfall(lru, context, nbytes)):
             reaper.drain()
             stages.trim(context)
             missing = shortfall(lru, context, nbytes)
@@ -110,7 +110,7 @@ def _leave_room(lru: DeviceLRU, context: Context, nbytes: int, needed: bool) -> 
     return missing <= 0 or needed
 
 
-def _peers(lru: DeviceLRU) -> list[DeviceLRU]:
+def _unlimited_lrus(lru: DeviceLRU) -> list[DeviceLRU]:
     """A table with a limit has been given its room, and yields only to a failed allocation."""
     return [c for c in lru.device.caches if isinstance(c, DeviceLRU) and c.limit is None]
 

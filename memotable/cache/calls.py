@@ -8,8 +8,9 @@ import numpy as np
 from memotable.cache.entry import DROPPED, Entry
 from memotable.cache.first_upload import first_upload
 from memotable.cache.hits import hit, new_plan, plan_for_bytes
-from memotable.cache.owners import HitPlan, Owner
-from memotable.cache.requests import COPY, FILL, HOOKED, LOOKUP, PRESENCE, SHARED, CallKind, Request
+from memotable.cache.kinds import COPY, FILL, HOOKED, LOOKUP, PRESENCE, SHARED, CallKind
+from memotable.cache.owners import HitPlan, OwnerRef
+from memotable.cache.requests import Request
 from memotable.cache.store import Store
 from memotable.copy.arguments import assign
 from memotable.copy.synchronous import new_like
@@ -24,7 +25,7 @@ from memotable.host.tokens import token_of
 from memotable.libraries.inputs import as_host_array, find_owner, owner_of
 
 Answer = tuple[DeviceArray | None, Entry | None, Span]  # The result, and where it came from.
-_NOWHERE = None, (0, 0)
+_NO_ENTRY = None, (0, 0)
 
 
 def ask(
@@ -44,7 +45,7 @@ def ask(
         host = a
         owner, bounds = (token_of(a), None) if a.flags.owndata else owner_of(a)
     elif (array := context.framework.on_device(a)) is not None:
-        return _already_there(store, context, kind, array, dtype, order, stream), *_NOWHERE
+        return _from_device_array(store, context, kind, array, dtype, order, stream), *_NO_ENTRY
     else:
         host, order = as_host_array(a, dtype), order_for(a, order)
         owner, bounds = find_owner(a, host)
@@ -52,19 +53,19 @@ def ask(
     start = address(host)
     bounds = bounds or (start, start + host.nbytes)
     key = context.id, start, host.shape, host.strides, id(host.dtype), id(dtype), id(order)
-    record = store.find(owner, bounds)
-    plan = record.plans.get(key) if record is not None and record.plans else None
+    owner_ref = store.find(owner, bounds)
+    plan = owner_ref.plans.get(key) if owner_ref is not None and owner_ref.plans else None
     if plan is not None:
         layout = plan.layout
     else:
         store.check_open()
         # An emulated device array is an ndarray too, but never has a record.
-        if record is None and (array := context.framework.on_device(host)) is not None:
-            return _already_there(store, context, kind, array, dtype, order, stream), *_NOWHERE
+        if owner_ref is None and (array := context.framework.on_device(host)) is not None:
+            return _from_device_array(store, context, kind, array, dtype, order, stream), *_NO_ENTRY
         layout = Layout(host, frozen(target_dtype(host, dtype)), target_order(host, order))
-        if record is not None and layout.plain:
-            plan = new_plan(record, context, start, layout.nbytes)
-            _remember(record, key, plan, layout, host.dtype, dtype, order)
+        if owner_ref is not None and layout.plain:
+            plan = new_plan(owner_ref, context, start, layout.nbytes)
+            _remember(owner_ref, key, plan, layout, host.dtype, dtype, order)
     result, ptr = None, 0
     try:
         if kind is COPY:
@@ -72,32 +73,37 @@ def ask(
             result, ptr = new_like(context, layout, stream, store.resource)
         if plan is not None and (array := hit(store, plan, kind, ptr, stream, mode)) is not None:
             return result if ptr else array, plan.entry, plan.route.span
-        if record is None and (ptr or kind is SHARED) and _is_whole(start, layout, bounds):
+        if owner_ref is None and (ptr or kind is SHARED) and _is_whole(start, layout, bounds):
             entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
             if (array := first_upload(store, entry, kind, layout, ptr, stream, mode)) is not None:
                 return result if ptr else array, entry, (0, layout.nbytes)
         request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
-        request.fill_in(result, ptr)
+        request.set_destination(result, ptr)
     finally:
         result = None  # Otherwise a traceback would keep the allocation.
     request.run(plan)
     if request.entry is None:
-        return request.result, *_NOWHERE
-    if record is not None and (plan is None or plan.entry is not request.entry):
+        return request.result, *_NO_ENTRY
+    if owner_ref is not None and (plan is None or plan.entry is not request.entry):
         plan = HitPlan(request.entry, request.route, layout.nbytes)
-        _remember(record, key, plan, layout, host.dtype, dtype, order)
-    answer = request.found if kind is PRESENCE else request.result
+        _remember(owner_ref, key, plan, layout, host.dtype, dtype, order)
+    answer = request.is_hit if kind is PRESENCE else request.result
     return answer, request.entry, request.route.span
 
 
 def _remember(
-    record: Owner, key: Hashable, plan: HitPlan | None, layout: Layout, source: Any, *arguments: Any
+    owner_ref: OwnerRef,
+    key: Hashable,
+    plan: HitPlan | None,
+    layout: Layout,
+    source: Any,
+    *arguments: Any,
 ) -> None:
     if plan is not None:
         plan.layout, plan.arguments = layout, (source, *arguments)
         # The fields of a structured dtype can be renamed in place, which the key would not show.
         if source.names is layout.dtype.names is None:
-            record.remember(key, plan)
+            owner_ref.remember(key, plan)
 
 
 def _is_whole(start: int, layout: Layout, bounds: Span) -> bool:
@@ -125,12 +131,12 @@ def fill(
     by_hook: bool = False,
 ) -> Filled:
     """Queue a copy of `host` to the dense array at `ptr`, which any library may have allocated."""
-    kind, record, plan = HOOKED if by_hook else FILL, store.find(owner, bounds), None
-    if record is not None and layout.plain:
-        plan = plan_for_bytes(record, context, address(host), layout.nbytes)
+    kind, owner_ref, plan = HOOKED if by_hook else FILL, store.find(owner, bounds), None
+    if owner_ref is not None and layout.plain:
+        plan = plan_for_bytes(owner_ref, context, address(host), layout.nbytes)
     if plan is not None and hit(store, plan, kind, ptr, stream, store.validate):
         return HIT
-    return _send(store, context, kind, host, owner, bounds, layout, plan, ptr, stream)
+    return _fill_after_miss(store, context, kind, host, owner, bounds, layout, plan, ptr, stream)
 
 
 def fill_bytes(
@@ -144,15 +150,15 @@ def fill_bytes(
     stream: Stream,
 ) -> Filled:
     """As `fill` by the hook, for the bytes at an address within `bounds`."""
-    record = store.find(owner, bounds)
-    plan = None if record is None else plan_for_bytes(record, context, start, nbytes)
+    owner_ref = store.find(owner, bounds)
+    plan = None if owner_ref is None else plan_for_bytes(owner_ref, context, start, nbytes)
     if plan is not None and hit(store, plan, HOOKED, ptr, stream, store.validate):
         return HIT
     layout = Layout(host := array_at(start, (nbytes,), (1,), BYTE), BYTE, "C")
-    return _send(store, context, HOOKED, host, owner, bounds, layout, plan, ptr, stream)
+    return _fill_after_miss(store, context, HOOKED, host, owner, bounds, layout, plan, ptr, stream)
 
 
-def _send(
+def _fill_after_miss(
     store: Store,
     context: Context,
     kind: CallKind,
@@ -171,13 +177,13 @@ def _send(
         if first_upload(store, entry, kind, layout, ptr, stream, mode):
             return Filled(layout.nbytes, 0, entry.state is not DROPPED)
     request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
-    request.fill_in(None, ptr)
+    request.set_destination(None, ptr)
     request.run(plan)
     cached = request.entry is not None and request.entry.state is not DROPPED
-    return Filled(request.sent, request.changed, cached)
+    return Filled(request.sent_bytes, request.changed_bytes, cached)
 
 
-def _already_there(
+def _from_device_array(
     store: Store,
     context: Context,
     kind: CallKind,

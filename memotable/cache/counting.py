@@ -21,7 +21,7 @@ def count_hit(store: Store, entry: Entry, nbytes: int, used: Extent | None) -> N
         elif lru.nbytes > counters.peak:  # It may have derived a result.
             counters.peak = lru.nbytes
     entry.hits += 1
-    entry.useful = True
+    entry.was_hit = True
 
 
 def count_upload(
@@ -38,9 +38,9 @@ def count_upload(
             store.count(entry)
         if refreshed:
             counters.refreshes += 1
-            if wasted and not entry.useful:
+            if wasted and not entry.was_hit:
                 store.waste.add(entry.site, REWRITTEN, sent)
-            entry.useful = not wasted
+            entry.was_hit = not wasted
         else:
             counters.misses += 1
             entry.context.device.note("insert")

@@ -10,7 +10,9 @@ from memotable.cache.entry import Entry, Extent
 from memotable.cache.lru import DeviceLRU
 from memotable.cache.routes import Route
 
-_SWEPT = 3  # Each new result has this many older ones looked at, so that the cost is constant.
+_CHECKS_PER_INSERT = (
+    3  # Each new result has this many older ones looked at, so that the cost is constant.
+)
 
 
 def _key(route: Route) -> Hashable:
@@ -28,7 +30,7 @@ def keep(lru: DeviceLRU, entry: Entry, route: Route, extent: Extent) -> None:
     known = entry.derived = entry.derived or {}
     if (stale := known.pop(_key(route), None)) is not None:
         entry.release(stale)
-    for _ in range(min(len(known), _SWEPT)):
+    for _ in range(min(len(known), _CHECKS_PER_INSERT)):
         older = known.pop(key := next(iter(known)))
         if older.lease() is None:
             entry.release(older)

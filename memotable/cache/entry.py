@@ -47,29 +47,31 @@ from memotable.memory.block import Block, nobody
 T = TypeVar("T")
 
 EVERYTHING: Span = (0, 1 << 64)
-_MAX_WRITES = 32  # More ranges than this in `Entry.written` are merged into one.
+_MAX_WRITTEN_RANGES = 32  # More ranges than this in `Entry.written` are merged into one.
 
 
-class State(enum.Enum):
+class EntryState(enum.Enum):
     NEW = enum.auto()
     LIVE = enum.auto()
     DROPPED = enum.auto()
 
 
-NEW, LIVE, DROPPED = State  # A global is quicker to reach than a member.
+NEW, LIVE, DROPPED = EntryState  # A global is quicker to reach than a member.
 
 
 class Loan:
     """The cells of an extent that others may have written to: see loans.py."""
 
-    __slots__ = ("cells", "for_good", "now", "then")
+    __slots__ = ("baseline_ptr", "cells", "is_permanent", "latest_ptr")
 
-    def __init__(self, for_good: bool) -> None:
+    def __init__(self, is_permanent: bool) -> None:
         self.cells = RangeSet()  # These are their numbers.
-        self.for_good = for_good  # The memory was inserted, so its first owner can still reach it.
+        self.is_permanent = (
+            is_permanent  # The memory was inserted, so its first owner can still reach it.
+        )
         # These are the addresses of the cells' fingerprints when they were lent, and at the last
         # check. They are 0 if the driver can take none.
-        self.then = self.now = 0
+        self.baseline_ptr = self.latest_ptr = 0
 
 
 class Extent:
@@ -125,6 +127,10 @@ class Extent:
     def lost(self) -> bool:
         return hasattr(self, "allocation") and self.allocation.lost
 
+    def growth_over(self, replaced: "set[Extent]") -> int:
+        """The bytes that the table grows by when this extent takes the place of `replaced`."""
+        return max(self.nbytes - sum([old.charged or 0 for old in replaced]), 0)
+
     def lease(self) -> object:
         """What the arrays over it keep alive, or None if there are none."""
         return self.allocation.lease() if hasattr(self, "allocation") else None
@@ -151,6 +157,7 @@ class Entry:
         "derived",
         "extents",
         "float_errors",
+        "has_unchecked_copies",
         "hits",
         "image",
         "is_explicit",
@@ -161,8 +168,7 @@ class Entry:
         "owner",
         "site",
         "state",
-        "unchecked",
-        "useful",
+        "was_hit",
         "written",
     )
 
@@ -184,13 +190,15 @@ class Entry:
         self.owned: dict[Extent, None] = {}  # All that the budget counts for this entry.
         self.derived: dict[Hashable, Extent] | None = None  # See derived.py.
         self.written: tuple[Span, ...] = ()  # We wrote these addresses. The table's lock guards it.
-        self.unchecked = False  # Under trust, lent bytes have been copied within it: see loans.py.
+        self.has_unchecked_copies = (
+            False  # Under trust, lent bytes have been copied within it: see loans.py.
+        )
         self.float_errors: frozenset[str] = frozenset()  # Its casts have met these.
         self.is_explicit = False  # An explicit call has used it, so it does not expire.
         # The rest is for reports.
         self.layout = layout  # That of the last upload, as is `site`.
         self.site: Site = None
-        self.useful = False  # The last upload has been hit.
+        self.was_hit = False  # The last upload has been hit.
         self.hits = 0
         self.born = time.monotonic()
 
@@ -218,7 +226,7 @@ class Entry:
     def note_written(self, addresses: Span) -> None:
         """With the table's lock: memotable has written host memory, so even trust must look."""
         written = (*self.written, addresses)
-        if len(written) > _MAX_WRITES:
+        if len(written) > _MAX_WRITTEN_RANGES:
             written = ((min(written)[0], max(stop for _, stop in written)),)
         self.written = written
 

@@ -21,17 +21,17 @@ from memotable.sizes import KiB, MiB
 
 # An entry with this many extents keeps no more small ranges, so the table's limit also bounds the
 # host memory that its bookkeeping takes.
-_MAX_EXTENTS, _SMALL_RANGE = 4096, 64 * KiB
+_MAX_EXTENTS, _SMALL_RANGE_BYTES = 4096, 64 * KiB
 _MAX_PARTS = 8  # A range that lies in more extents than this is worth moving into one.
-SMALLEST_PART = 1 * MiB  # Less than this of an array that can never fit is not worth keeping.
+MIN_PARTIAL_BYTES = 1 * MiB  # Less than this of an array that can never fit is not worth keeping.
 # From this size, a new extent is filled on our own stream. The copy then overlaps the caller's
 # queued work, and neither the staging buffers nor a read-back wait behind it.
-_ASIDE = SMALL
+_MIN_OWN_STREAM_BYTES = SMALL
 
 
 def stream_for(context: Context, nbytes: int, stream: Stream) -> Stream:
     """The stream to fill a new extent on."""
-    return context.stream if nbytes >= _ASIDE else stream
+    return context.stream if nbytes >= _MIN_OWN_STREAM_BYTES else stream
 
 
 def allocate(
@@ -56,10 +56,10 @@ def allocate(
     return False
 
 
-class Fill:
+class RangeUpdate:
     """One call's work on one range. The caller holds the entry's lock."""
 
-    __slots__ = ("_entry", "_mode", "_span", "_store", "_stream", "missing", "reused", "sent")
+    __slots__ = ("_entry", "_mode", "_span", "_store", "_stream", "missing", "reused", "sent_bytes")
 
     def __init__(
         self,
@@ -77,14 +77,14 @@ class Fill:
         self._mode = mode
         self.missing = missing  # The ranges of `span` that the device does not hold yet.
         self.reused = False  # The caller has seen these bytes before, so they are worth a watch.
-        self.sent = 0
+        self.sent_bytes = 0
 
     def as_window(self, needed: bool) -> Extent | None:
         """Make one extent hold the range at an aligned address, if that wastes little memory."""
         span = self._span
         parts = self._entry.extents.within(span)
         if not parts:
-            return self._relocate(span, needed, lendable=True) if self._is_kept(span) else None
+            return self._relocate(span, needed, lendable=True) if self._should_cache(span) else None
         start, stop, extent = parts[0]
         if (start, stop) == span and can_lend(extent, span):
             if self._patch(extent, span):
@@ -108,21 +108,21 @@ class Fill:
         itemsize = self._entry.image.dtype.itemsize
         for gap in extents.gaps(span) if self.missing else ():
             if not lru.could_fit(context, gap[1] - gap[0]):
-                if (room := lru.room(context)) < SMALLEST_PART or join:
+                if (room := lru.room(context)) < MIN_PARTIAL_BYTES or join:
                     continue
                 gap = gap[0], gap[0] + room // itemsize * itemsize
-            if self._is_kept(gap):
+            if self._should_cache(gap):
                 self._relocate(gap)
 
-    def _is_kept(self, gap: Span) -> bool:
-        return gap[1] - gap[0] >= _SMALL_RANGE or len(self._entry.extents) < _MAX_EXTENTS
+    def _should_cache(self, gap: Span) -> bool:
+        return gap[1] - gap[0] >= _SMALL_RANGE_BYTES or len(self._entry.extents) < _MAX_EXTENTS
 
     def _update(self, span: Span) -> None:
         """Update a range of one extent. That is looked up afresh, as any move can replace it."""
         extents = self._entry.extents
         [(_, _, extent)] = extents.overlapping(span)
         if not self._patch(extent, span):
-            self._relocate(self._blocked(extent, span))
+            self._relocate(self._range_to_move(extent, span))
             for rest in [(a, b) for a, b, server in extents.within(span) if server is extent]:
                 self._patch(extent, rest)
 
@@ -145,7 +145,7 @@ class Fill:
     def _stale(self, span: Span) -> list[Span]:
         return [clip(stale, span) for stale in self.missing if overlap(stale, span)]
 
-    def _blocked(self, extent: Extent, span: Span) -> Span:
+    def _range_to_move(self, extent: Extent, span: Span) -> Span:
         """The range that has to move, when `span` of an extent cannot be patched in place."""
         stale = self._stale(span)
         lent = [w for w in lent_ranges(extent) if any(overlap(w, part) for part in stale)]
@@ -158,10 +158,8 @@ class Fill:
         """Send what is missing of `span` in place, unless somebody could tell."""
         if not (stale := self._stale(span)):
             return True
-        lent, is_inserted = (
-            merge(lent_ranges(extent)),
-            extent.loan is not None and extent.loan.for_good,
-        )
+        lent = merge(lent_ranges(extent))
+        is_inserted = extent.loan is not None and extent.loan.is_permanent
         if is_inserted or any(overlap(w, part) for w in lent for part in stale):
             return False
         if not extent.allocation.follow_uses(self._stream):
@@ -188,7 +186,7 @@ class Fill:
             extent.allocation.write(stream, copy_part, *copy)
         try:
             self._check_sources(kept, stream)
-        except loans.SpoiledError:
+        except loans.DeviceWriteError:
             entry.release(extent)
             raise
         entry.install(extent, replaced)
@@ -213,7 +211,7 @@ class Fill:
     def _allocate(
         self, extent: Extent, replaced: set[Extent], stream: Stream, needed: bool, lendable: bool
     ) -> bool:
-        growth = max(extent.nbytes - sum([old.charged or 0 for old in replaced]), 0)
+        growth = extent.growth_over(replaced)
         # The entry's other extents may give way to this one.
         self._entry.set_busy((min(self._span[0], extent.start), max(self._span[1], extent.stop)))
         try:
@@ -232,6 +230,6 @@ class Fill:
             entry.float_errors |= errors
             float_errors.report(errors)
         entry.monitor.commit(plan, digests)
-        self.sent += total(spans)
+        self.sent_bytes += total(spans)
         done = spans[0][0], spans[-1][1]
         self.missing = [rest for span in self.missing for rest in subtract(span, [done])]

@@ -6,11 +6,11 @@ It does exactly what a `Request` would, whose generality would double the time f
 from memotable.cache import loans
 from memotable.cache.counting import count_upload
 from memotable.cache.entry import Entry, Extent
-from memotable.cache.fill import SMALLEST_PART, allocate, stream_for
-from memotable.cache.requests import FOR_A_LIBRARY, HOOKED, CallKind
+from memotable.cache.fill import MIN_PARTIAL_BYTES, allocate, stream_for
+from memotable.cache.kinds import FOR_A_LIBRARY, HOOKED, CallKind
 from memotable.cache.results import copy_part
 from memotable.cache.stats import call_site
-from memotable.cache.store import Outcome, Store
+from memotable.cache.store import JobStatus, Store
 from memotable.cache.windows import can_lend
 from memotable.copy.staging import stager
 from memotable.cuda.driver import Stream
@@ -25,34 +25,36 @@ def first_upload(
 
     A copy that finds no room is sent uncached.
     """
-    site, made = call_site(3), []
+    site, answers = call_site(3), []
 
-    def job(entry: Entry) -> Outcome:
+    def job(entry: Entry) -> JobStatus:
         context, monitor, nbytes = entry.context, entry.monitor, layout.nbytes
-        in_part = (
-            ptr and nbytes > SMALLEST_PART and not store.lru(context).could_fit(context, nbytes)
-        )
-        if entry.owned or in_part:
-            return Outcome.DECLINED
+        may_be_partial = ptr and nbytes > MIN_PARTIAL_BYTES
+        if entry.owned or (may_be_partial and not store.lru(context).could_fit(context, nbytes)):
+            return JobStatus.DECLINED
         entry.is_explicit |= kind is not HOOKED
-        on = stream_for(context, nbytes, stream)
+        fill_stream = stream_for(context, nbytes, stream)
         extent = Extent(entry, span := (0, nbytes))
-        if allocate(store, extent, nbytes, on, needed=not ptr, lendable=not ptr):
+        if allocate(store, extent, nbytes, fill_stream, needed=not ptr, lendable=not ptr):
             allocation = extent.allocation
             entry.extents.append((0, nbytes, extent))
-            plan = monitor.plan_first(span, mode, kind not in FOR_A_LIBRARY, on is not stream)
-            digests = allocation.write(on, stager.send, context, plan, allocation.ptr, on)
+            plan = monitor.plan_first(
+                span, mode, kind not in FOR_A_LIBRARY, fill_stream is not stream
+            )
+            digests = allocation.write(
+                fill_stream, stager.send, context, plan, allocation.ptr, fill_stream
+            )
             monitor.commit(plan, digests)
             if ptr:
                 copy_part(extent, span, ptr, stream)
-                made.append(True)
+                answers.append(True)
             elif can_lend(extent, span):  # A user's resource may not align its blocks.
-                made.append(loans.lend(extent, span, layout, stream))
+                answers.append(loans.lend(extent, span, layout, stream))
         else:
             stager.send_bytes(context, entry.image.address, nbytes, ptr, stream)
-            made.append(True)
+            answers.append(True)
         count_upload(store, entry, layout, nbytes, False, site)
-        return Outcome.DONE
+        return JobStatus.DONE
 
     store.work_on(entry, job)
-    return made.pop() if made else None
+    return answers.pop() if answers else None

@@ -11,11 +11,12 @@ from memotable.cache.admission import shortfall
 from memotable.cache.entry import Extent
 from memotable.cache.lru import DeviceLRU
 from memotable.concurrency.cleanup import warn_from_cleanup
+from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.reaper import reaper
-from memotable.cuda.context import Context
-from memotable.cuda.device import Resource
+from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
-from memotable.errors import OutOfMemoryError
+from memotable.cuda.resource import Resource
+from memotable.errors import BackendError, OutOfMemoryError
 from memotable.memory import stages
 from memotable.memory.allocation import Allocation
 from memotable.memory.idle import IdleAllocation
@@ -24,7 +25,7 @@ from memotable.memory.resources.sources import DefaultPool
 _PERIOD_S = 0.25  # The daemon looks this often, for as long as the table holds anything.
 _EXPIRY_S = 10.0  # An extent that only the hook has used goes after this long unused.
 # When less than the first share of the device is free, entries go until the second is.
-_LOW, _ENOUGH = 1 / 20, 1 / 10
+_MIN_FREE_SHARE, _TARGET_FREE_SHARE = 1 / 20, 1 / 10
 
 
 class GivingWay:
@@ -34,7 +35,7 @@ class GivingWay:
         self.context = context
         self._lru = lru
         self._due = time.monotonic() + _PERIOD_S
-        self._booked_bytes = 0  # What the interposer had freed when no lost extent was left.
+        self._known_freed_bytes = 0  # What the interposer had freed when no lost extent was left.
 
     def allocate(
         self, resource: Resource, nbytes: int, stream: Stream, needed: bool, lendable: bool
@@ -51,7 +52,7 @@ class GivingWay:
         on = stream if lendable else context.stream
         allocation = stages.allocate_as(IdleAllocation, context, resource, nbytes, on, needed)
         try:
-            allocation.enrol(resource.handle(context), is_listed=not lendable)
+            allocation.register(resource.handle(context), is_listed=not lendable)
         except BaseException:
             allocation.retire()  # Otherwise the memory would last as long as the traceback.
             raise
@@ -60,8 +61,8 @@ class GivingWay:
     def forget_lost(self) -> None:
         """Evict the extents that the interposer has freed."""
         freed = self.context.driver.idle_freed_bytes(self.context.device.ordinal)
-        if freed != self._booked_bytes and self._lru.evict_all(lambda extent: extent.lost):
-            self._booked_bytes = freed
+        if freed != self._known_freed_bytes and self._lru.evict_all(lambda extent: extent.lost):
+            self._known_freed_bytes = freed
 
     def look(self) -> None:
         """The daemon's round. The context must be current, in relaxed mode."""
@@ -71,10 +72,10 @@ class GivingWay:
         lru.evict_all(lambda extent: extent.last_use < deadline and not extent.entry.is_explicit)
         for extent in lru.extents():
             self._relist(extent)
-        if lru.nbytes < before or self._free_bytes() < device.total * _LOW:
+        if lru.nbytes < before or self._free_bytes() < device.total * _MIN_FREE_SHARE:
             _empty_pool(self.context)
-            if (free := self._free_bytes()) < device.total * _LOW:
-                stages.evict([lru], device.total * _ENOUGH - free)
+            if (free := self._free_bytes()) < device.total * _MIN_FREE_SHARE:
+                stages.evict([lru], device.total * _TARGET_FREE_SHARE - free)
                 _empty_pool(self.context)
 
     def _free_bytes(self) -> int:
@@ -105,18 +106,29 @@ class GivingWay:
             warn_from_cleanup(f"the look at the device's free memory failed: {error!r}")
 
 
-def release_hook_entries(context: Context, lru: DeviceLRU) -> bool:
-    """Give the driver what only the hook has used. False if some of that is in use just now."""
+def release_hook_entries(backend: Backend, lru: DeviceLRU) -> None:
+    """Give the driver the memory of the entries on one device that only the hook has used."""
+    if (added := lru.extents_added) == lru.added_at_last_release:
+        return
+    with ignoring(BackendError):  # The program's own calls will report a broken context.
+        contexts = [c for c in list(backend.contexts.values()) if c.device is lru.device]
+        released = [_release_in(c, lru) for c in contexts if c.check_alive()]
+        if all(released):
+            lru.added_at_last_release = added
 
-    def is_hooks(extent: Extent) -> bool:
+
+def _release_in(context: Context, lru: DeviceLRU) -> bool:
+    """Release one context's part. Return False if some of it is in use, and so stays."""
+
+    def is_hook_only(extent: Extent) -> bool:
         return extent.entry.context is context and not extent.entry.is_explicit
 
-    reaper.exclusively(lru.evict_all, is_hooks)  # The daemon then has no entry's lock.
+    reaper.exclusively(lru.evict_all, is_hook_only)  # The daemon then has no entry's lock.
     reaper.drain()
     stages.wait_for_pending(context.device)
     with context:
         _empty_pool(context)
-    return not any(map(is_hooks, lru.extents()))
+    return not any(map(is_hook_only, lru.extents()))
 
 
 def _empty_pool(context: Context) -> None:

@@ -10,8 +10,8 @@ from memotable import tracing
 from memotable.cache import loans, results
 from memotable.cache.counting import count_hit
 from memotable.cache.entry import DROPPED, EVERYTHING
-from memotable.cache.owners import HitPlan, Owner
-from memotable.cache.requests import HOOKED, PRESENCE, CallKind
+from memotable.cache.kinds import HOOKED, PRESENCE, CallKind
+from memotable.cache.owners import HitPlan, OwnerRef
 from memotable.cache.routes import Route
 from memotable.cache.store import Store
 from memotable.cache.windows import can_lend
@@ -24,23 +24,25 @@ from memotable.host.image import Image
 from memotable.memory.allocation import LostError
 
 
-def new_plan(record: Owner, context: Context, start: int, nbytes: int) -> HitPlan | None:
+def new_plan(owner_ref: OwnerRef, context: Context, start: int, nbytes: int) -> HitPlan | None:
     """A plan for a run of an owner's own bytes. None if those have no entry."""
-    low, high = record.bounds
-    entry = record.entries.get((context.id, Image.of_bytes(low, high)))
+    low, high = owner_ref.bounds
+    entry = owner_ref.entries.get((context.id, Image.of_bytes(low, high)))
     if entry is None or not low <= start < start + nbytes <= high:
         return None
     return HitPlan(entry, Route(entry.image, (start - low, start - low + nbytes)), nbytes)
 
 
-def plan_for_bytes(record: Owner, context: Context, start: int, nbytes: int) -> HitPlan | None:
+def plan_for_bytes(
+    owner_ref: OwnerRef, context: Context, start: int, nbytes: int
+) -> HitPlan | None:
     """As `new_plan`, but it is remembered."""
     key = context.id, start, nbytes
-    plan = record.plans.get(key) if record.plans else None
+    plan = owner_ref.plans.get(key) if owner_ref.plans else None
     if plan is not None and plan.entry.state is not DROPPED:
         return plan
-    if (plan := new_plan(record, context, start, nbytes)) is not None:
-        record.remember(key, plan)
+    if (plan := new_plan(owner_ref, context, start, nbytes)) is not None:
+        owner_ref.remember(key, plan)
     return plan
 
 
@@ -60,7 +62,7 @@ def hit(
     try:
         if entry.busy_range is not None or entry.written or tracing.enabled():
             return None
-        if entry.float_errors or (entry.unchecked and mode != "trust"):
+        if entry.float_errors or (entry.has_unchecked_copies and mode != "trust"):
             return None
         if route.gather is not None and (is_window or route.converts_floats):
             return None
@@ -90,7 +92,7 @@ def hit(
                 except OutOfMemoryError:  # There is no room to align its source in.
                     return None
             elif not is_window:
-                results.confirm(entry, span, stream)
+                results.raise_if_lost(entry, span)
 
             # Check the device, if the extent has been lent: after a copy, and before a window.
             is_checked = extent.loan is not None and mode != "trust"

@@ -9,7 +9,7 @@ from memotable.cache.admission import ContendedError, reserve
 from memotable.cache.entry import Entry, Extent
 from memotable.cache.routes import direct_route
 from memotable.cache.stats import call_site
-from memotable.cache.store import Outcome, Store
+from memotable.cache.store import JobStatus, Store
 from memotable.copy.arguments import check_alike, check_device, device_array
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
@@ -40,16 +40,16 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
         layout = Layout(host, layout.dtype, order)
     route = direct_route(host, layout, bounds)
 
-    refusals: list[str] = []
+    no_room_messages: list[str] = []
 
-    def job(entry: Entry) -> Outcome:
+    def job(entry: Entry) -> JobStatus:
         extent, replaced = Extent(entry, route.span), entry.replaced_by(route.span)
         try:
             _reserve(store, extent, replaced)
         except OutOfMemoryError as error:  # This leaves the entry whole.
             entry.release(extent)
-            refusals.append(str(error))
-            return Outcome.RETRY if isinstance(error, ContendedError) else Outcome.DECLINED
+            no_room_messages.append(str(error))
+            return JobStatus.RETRY if isinstance(error, ContendedError) else JobStatus.DECLINED
         store.apply_writes(entry)  # They came before this, and must not undo it later.
         entry.monitor.invalidate(route.span)
         if extent.nbytes:
@@ -61,22 +61,22 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
             store.count(entry)
             context.device.note("insert")
         store.trace("insert", entry, ", by the caller")
-        return Outcome.DONE
+        return JobStatus.DONE
 
     while True:
         entry = store.add(context, owner, bounds, route.image, layout)
-        if (outcome := store.work_on(entry, job)) is Outcome.DONE:
+        if (status := store.work_on(entry, job)) is JobStatus.DONE:
             return
-        if outcome is Outcome.DECLINED:
-            raise OutOfMemoryError(refusals[-1])
-        if outcome is Outcome.UNAVAILABLE:
+        if status is JobStatus.DECLINED:
+            raise OutOfMemoryError(no_room_messages[-1])
+        if status is JobStatus.UNAVAILABLE:
             store.drop(entry, "replace")
 
 
 def _reserve(store: Store, extent: Extent, replaced: set[Extent]) -> None:
     entry = extent.entry
     entry.owned[extent] = None
-    growth = max(extent.nbytes - sum([old.charged or 0 for old in replaced]), 0)
+    growth = extent.growth_over(replaced)
     entry.set_busy((extent.start, extent.stop))
     try:
         reserve(store.lru(entry.context), extent, growth, needed=True)
@@ -121,7 +121,7 @@ def _adopt(store: Store, extent: Extent, ptr: int, source: Any, stream: Stream) 
     driver = context.driver
     was_idle = driver.call_relaxed(driver.is_idle, stream.handle)
     allocation.written = context.mark(stream.handle)
-    loans.record(extent, (extent.start, extent.stop), stream, for_good=True)
+    loans.note_lent(extent, (extent.start, extent.stop), stream, is_permanent=True)
     if was_idle:  # The caller may take the array for complete, and write it on any stream at once.
         driver.call_relaxed(driver.synchronize_stream, stream.handle)
     if source is None:  # Until here a failure leaves the pointer the caller's.

@@ -24,7 +24,7 @@ from memotable.host.layout import Layout
 from memotable.host.memory import subtract
 
 
-class SpoiledError(Exception):
+class DeviceWriteError(Exception):
     """Lent memory of `extent` has been written, or cannot be shown not to have been."""
 
     def __init__(self, extent: Extent) -> None:
@@ -48,36 +48,36 @@ def _queue_fingerprints(extent: Extent, runs: list[Span], results: int, stream: 
 
 def lend(extent: Extent, span: Span, layout: Layout, stream: Stream) -> DeviceArray:
     """A window over `span`, ready on `stream`. What has been lent before must be checked first."""
-    record(extent, span, stream)
+    note_lent(extent, span, stream)
     return window(extent, span, layout)
 
 
-def record(extent: Extent, span: Span, stream: Stream, for_good: bool = False) -> None:
+def note_lent(extent: Extent, span: Span, stream: Stream, is_permanent: bool = False) -> None:
     """Note that others can write to `span`, once the work now on `stream` has ended.
 
-    With `for_good` they can for as long as the extent lives. This does not wait for the device.
+    With `is_permanent` they can for as long as the extent lives. This does not wait for the device.
     """
     extent.allocation.record_stream(stream)
     if span[0] == span[1]:
         return
-    loan, cells = extent.loan or _open(extent, for_good), _cells(extent, span)
+    loan, cells = extent.loan or _start_loan(extent, is_permanent), _cells(extent, span)
     if not loan.cells.covers(cells):
         if extent.allocation.is_read:  # The borrower's write must not overtake a queued copy.
             extent.allocation.follow_uses(stream)
-        if loan.then:
-            _queue_fingerprints(extent, loan.cells.gaps(cells), loan.then, stream)
+        if loan.baseline_ptr:
+            _queue_fingerprints(extent, loan.cells.gaps(cells), loan.baseline_ptr, stream)
             # A check must follow these even if it can no longer follow the stream.
             extent.allocation.add_fence(stream)
         loan.cells.add(cells)
 
 
-def _open(extent: Extent, for_good: bool) -> Loan:
-    extent.loan = loan = Loan(for_good)
+def _start_loan(extent: Extent, is_permanent: bool) -> Loan:
+    extent.loan = loan = Loan(is_permanent)
     nbytes = _cells(extent, (extent.start, extent.stop))[1] * FINGERPRINT_BYTES
     if extent.allocation.context.driver.can_fingerprint():
         with ignoring(BackendError):  # The host has no more memory to pin.
             start = extent.allocation.block.take_scratch(2 * nbytes)
-            loan.then, loan.now = start, start + nbytes
+            loan.baseline_ptr, loan.latest_ptr = start, start + nbytes
     return loan
 
 
@@ -93,19 +93,21 @@ def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bo
     for span in spans:
         cells = _cells(extent, span)
         runs += [cells] if loan.cells.covers(cells) else loan.cells.spans(cells)
-    if not runs or not loan.then:
+    if not runs or not loan.baseline_ptr:
         return not runs
     allocation, driver = extent.allocation, extent.allocation.context.driver
-    is_returned = reading and not loan.for_good and allocation.lease() is None
+    is_returned = reading and not loan.is_permanent and allocation.lease() is None
     # The caller's stream is waited for only if it is one of those that use the memory.
     if not allocation.is_ready_on(stream):
         stream = allocation.context.stream
     is_followed = allocation.wait_for_uses(but=stream)
-    _queue_fingerprints(extent, runs, loan.now, stream)
+    _queue_fingerprints(extent, runs, loan.latest_ptr, stream)
     driver.call_relaxed(driver.synchronize_stream, stream.handle)
     for first, last in runs:
         offset, nbytes = first * FINGERPRINT_BYTES, (last - first) * FINGERPRINT_BYTES
-        if string_at(loan.then + offset, nbytes) != string_at(loan.now + offset, nbytes):
+        if string_at(loan.baseline_ptr + offset, nbytes) != string_at(
+            loan.latest_ptr + offset, nbytes
+        ):
             return False
     if is_returned and is_followed:
         for run in runs:
@@ -114,15 +116,15 @@ def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bo
 
 
 def check_source(extent: Extent, spans: list[Span], stream: Stream, mode: str) -> None:
-    """Raise SpoiledError unless `spans` are fit to stay in the entry, or to be copied within it.
+    """Raise DeviceWriteError unless `spans` are fit to stay in the entry, or to be copied within it.
 
     Under trust the entry is marked instead, so that a call in another mode starts it afresh.
     """
     if extent.loan is not None and spans:
         if mode == "trust":
-            extent.entry.unchecked = True
+            extent.entry.has_unchecked_copies = True
         elif not is_intact(extent, spans, stream, reading=True):
-            raise SpoiledError(extent)
+            raise DeviceWriteError(extent)
 
 
 def prepare_overwrite(extent: Extent, spans: list[Span], stream: Stream, mode: str) -> None:

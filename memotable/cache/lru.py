@@ -10,9 +10,10 @@ from typing import Any, Protocol, TypeVar
 from memotable.cache.counters import Counters
 from memotable.cache.entry import DROPPED, Entry, Extent
 from memotable.cache.stats import Stats, snapshot
-from memotable.concurrency.reaper import reaper
+from memotable.concurrency.locks import Rank, may_wait_for
 from memotable.cuda.context import Context
-from memotable.cuda.device import Device, Resource
+from memotable.cuda.device import Device
+from memotable.cuda.resource import Resource
 from memotable.sizes import Size
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Table(Protocol):
     def forget_dead_contexts(self) -> None: ...
 
 
-class _Held(weakref.ref[Any]):
+class _LeaseRef(weakref.ref[Any]):
     """Queues itself when the last array over its extent has gone."""
 
     __slots__ = ("extent",)
@@ -63,7 +64,7 @@ class DeviceLRU:
         self.counters = Counters()
         self.nbytes = 0
         self.extents_added = 0
-        self.released_at = 0  # That count, when `release_hook_entries` last left nothing.
+        self.added_at_last_release = 0  # That count, when `release_hook_entries` last left nothing.
         self.forget_lost: Callable[[], None] = lambda: None  # `GivingWay` replaces this.
         self.table = table
         self._lock = table.lock
@@ -71,9 +72,9 @@ class DeviceLRU:
         # The first two are in order of use, oldest first.
         self._cold: OrderedDict[Extent, None] = OrderedDict()
         self._warm: OrderedDict[Extent, None] = OrderedDict()
-        self._held: dict[Extent, _Held] = {}  # These were found to have arrays over them.
-        self._held_bytes = 0
-        self._returned: deque[_Held] = deque()
+        self._lent: dict[Extent, _LeaseRef] = {}  # These were found to have arrays over them.
+        self._lent_bytes = 0
+        self._returned: deque[_LeaseRef] = deque()
         self._touched: set[Extent] = set()  # Only these can be in use without being held.
         self.waiting: set[Entry] = set()  # Their threads are waiting for other entries.
         self._ghosts: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Last use and size.
@@ -101,15 +102,15 @@ class DeviceLRU:
             return
         self._touched.add(extent)
 
-    def _hold_if_lent(self, extent: Extent) -> bool:
+    def _set_aside_if_lent(self, extent: Extent) -> bool:
         """Take an extent with arrays over it out of the order, so that no search meets it again."""
         if (lease := extent.lease()) is None:
             return False
-        held = _Held(lease, self._returned.append)
+        held = _LeaseRef(lease, self._returned.append)
         held.extent = extent
-        if extent.charged is not None and extent not in self._held:
-            self._held[extent] = held
-            self._held_bytes += extent.charged
+        if extent.charged is not None and extent not in self._lent:
+            self._lent[extent] = held
+            self._lent_bytes += extent.charged
             del (self._cold if extent in self._cold else self._warm)[extent]
         return True
 
@@ -122,9 +123,9 @@ class DeviceLRU:
             return
         held = self._returned[0]
         del self._returned[0]
-        if (extent := held.extent) in self._held and self._held[extent] is held:
-            del self._held[extent]
-            self._held_bytes -= extent.charged or 0
+        if (extent := held.extent) in self._lent and self._lent[extent] is held:
+            del self._lent[extent]
+            self._lent_bytes -= extent.charged or 0
             self._warm[extent] = None
             self._touched.add(extent)
             extent.last_use = time.monotonic()
@@ -134,13 +135,13 @@ class DeviceLRU:
             self._take_back_returned()
             busy = 0
             for extent in list(self._touched):
-                if not self._hold_if_lent(extent) and extent.entry.is_busy_with(extent):
+                if not self._set_aside_if_lent(extent) and extent.entry.is_busy_with(extent):
                     busy += extent.charged or 0
                 else:
                     self._touched.discard(extent)
             # A set never shrinks by itself, and listing it takes as long as when it was largest.
             self._touched = {*self._touched}
-            return self._held_bytes + busy
+            return self._lent_bytes + busy
 
     def recent_entries(self) -> set[Entry]:
         """These include every entry that some thread is working on."""
@@ -161,7 +162,7 @@ class DeviceLRU:
         for _ in range(len(order)):
             if (extent := _first(order)) is None:
                 break
-            if not self._hold_if_lent(extent):
+            if not self._set_aside_if_lent(extent):
                 if not extent.entry.is_busy_with(extent):
                     return extent
                 self.touch(extent)
@@ -196,7 +197,7 @@ class DeviceLRU:
         if nbytes is None:
             time.sleep(0)  # The lock's holder is about to begin work, or to let go.
             # Under the table's lock, that holder may be waiting for this very thread.
-            return 0 if reaper.may_wait_for_entry() else None
+            return 0 if may_wait_for(Rank.ENTRY) else None
         return nbytes
 
     def _evict_if_idle(self, extent: Extent) -> int:
@@ -299,8 +300,8 @@ class DeviceLRU:
             extent.charged = nbytes
             self.counters.held = self.nbytes = self.nbytes + nbytes - before
             self.device.entry_bytes += nbytes - before
-            if extent in self._held:
-                self._held_bytes += nbytes - before
+            if extent in self._lent:
+                self._lent_bytes += nbytes - before
 
     def exchange(self, old: Iterable[Extent], new: Extent) -> None:
         """Pass the room of `old` to `new`, in one step so that no other thread can take it."""
@@ -318,6 +319,6 @@ class DeviceLRU:
                 del self._warm[extent]
             elif extent in self._cold:
                 del self._cold[extent]
-            elif extent in self._held:
-                del self._held[extent]
+            elif extent in self._lent:
+                del self._lent[extent]
             self._touched.discard(extent)

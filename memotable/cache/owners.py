@@ -1,19 +1,22 @@
 """Finding entries: by the object that owns their host memory, and by address."""
 
-from collections.abc import Hashable, Iterator
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from memotable.cache.entry import Entry
 from memotable.cache.routes import Route
-from memotable.concurrency.reaper import DeathWatch
-from memotable.detect.monitor import Proof
+from memotable.concurrency.reaper import DeathWatch, reaper
+from memotable.detect.monitor import SMALL, Proof
 from memotable.host import Span
 from memotable.host.layout import Layout
 from memotable.host.memory import overlap
+from memotable.libraries.inputs import is_borrowed
 from memotable.sizes import KiB
 
 # A plan takes about 1 KiB, so beyond the first few they add under 1% to their owner's memory.
-_FEW_PLANS, _OWNER_BYTES_PER_PLAN, _MAX_PLANS = 8, 128 * KiB, 8192
+_BASE_PLANS, _OWNER_BYTES_PER_PLAN, _MAX_PLANS = 8, 128 * KiB, 8192
 
 
 class HitPlan:
@@ -32,25 +35,44 @@ class HitPlan:
         self.proof = Proof(route.span)
 
 
-class Owner(DeathWatch):
+class OwnerRef(DeathWatch):
     """The weak reference to an owner. Ids are reused at once, so a hit checks `owner()` too."""
 
-    __slots__ = ("bounds", "credit", "entries", "ident", "plans", "unmapper")
+    __slots__ = ("bounds", "entries", "ident", "packed_cost_bytes", "plans", "unwatch_ref")
 
     bounds: Span  # The addresses that it owned when its entries were made.
-    credit: int  # What its sparse views have cost, toward caching all that they reach.
+    packed_cost_bytes: int  # What its sparse views have cost, toward caching all that they reach.
     ident: int
     entries: dict[tuple[int, Any], Entry]  # By context id and image.
     plans: dict[Hashable, HitPlan] | None  # They all go whenever one of its entries does.
-    unmapper: object  # For an owner of borrowed memory, a weak reference that ends its watches.
+    unwatch_ref: object  # For an owner of borrowed memory, a weak reference that ends its watches.
 
     def remember(self, key: Hashable, plan: HitPlan) -> None:
         """Keep a plan. Plans are cheap to make again, so when there are too many, all go."""
         low, high = self.bounds
-        most = min(_FEW_PLANS + (high - low) // _OWNER_BYTES_PER_PLAN, _MAX_PLANS)
+        most = min(_BASE_PLANS + (high - low) // _OWNER_BYTES_PER_PLAN, _MAX_PLANS)
         if (plans := self.plans) is None or len(plans) >= most:
             self.plans = plans = {}
         plans[key] = plan
+
+
+def new_owner_ref(owner: object, bounds: Span, on_death: Callable[[int], None]) -> OwnerRef:
+    """A reference with no entries yet. The reaper calls `on_death` with the dead owner's id."""
+    ref = reaper.on_death(owner, on_death, id(owner), OwnerRef)
+    ref.ident, ref.bounds, ref.packed_cost_bytes = id(owner), bounds, 0
+    ref.entries, ref.plans = {}, None
+    if bounds[1] - bounds[0] >= SMALL and is_borrowed(owner):
+        ref.unwatch_ref = weakref.ref(owner, functools.partial(_release_pages, ref.entries))
+    return ref
+
+
+def _release_pages(entries: dict[Any, Entry], _: object) -> None:
+    """An mmap outlives its arrays, and cannot be resized while a watch splits its mapping.
+
+    The program may resize it at once, so this cannot wait for the reaper.
+    """
+    for entry in list(entries.values()):
+        entry.monitor.release_pages()
 
 
 class AddressIndex:
@@ -88,4 +110,4 @@ class AddressIndex:
         for shift, grid in list(self._grids.items()):
             cells = range((span[0] >> shift) - 1, (span[1] >> shift) + 1)
             for cell in cells if len(cells) < len(grid) else list(grid):
-                yield from (m for m in [*grid.get(cell, ())] if overlap(span, m.image.bounds))
+                yield from (e for e in [*grid.get(cell, ())] if overlap(span, e.image.bounds))

@@ -32,10 +32,10 @@ def copy_range(entry: Entry, span: Span, skip: list[Span], dst: int, stream: Str
             copy_part(extent, part, dst + part[0] - span[0], stream)
 
 
-def confirm(entry: Entry, span: Span, stream: Stream) -> None:
+def raise_if_lost(entry: Entry, span: Span) -> None:
     """Raise LostError if a part of `span` has given way."""
     if any(extent.lost for *_, extent in entry.extents.within(span)):
-        raise LostError("the memory has given way to another allocator")
+        raise LostError
 
 
 def gather(store: Store, entry: Entry, route: Route, dst: int, stream: Stream) -> None:

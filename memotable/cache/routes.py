@@ -22,7 +22,7 @@ class Route(NamedTuple):
     gather: Gather | None = None  # None if the result is that range as it stands.
     first: int = 0  # The offset in `span` at which the gather starts.
     # The most bytes that are worth sending to this entry, before the next route is cheaper.
-    allowance: float = math.inf
+    max_send_bytes: float = math.inf
 
     @property
     def converts_floats(self) -> bool:
@@ -52,12 +52,12 @@ def routes(a: Array, layout: Layout, bounds: Span) -> Iterator[Route]:
         # The owner's own bytes serve every view, if the device can convert them as NumPy would.
         span = low - bounds[0], high - bounds[0]
         if not layout.cast:
-            gather, first = _move(axes, source.itemsize), start - low
+            gather, first = _byte_gather(axes, source.itemsize), start - low
             yield Route(Image.of_bytes(*bounds), span, gather, first, distinct * 4 // 3)
         elif (conversion := _conversion(axes, source, dtype)) is not None:
             first = start - low + conversion[1]
-            allowance = min(distinct, layout.nbytes) // 2
-            yield Route(Image.of_bytes(*bounds), span, conversion[0], first, allowance)
+            max_send_bytes = min(distinct, layout.nbytes) // 2
+            yield Route(Image.of_bytes(*bounds), span, conversion[0], first, max_send_bytes)
         # Converting a gap could fail or warn where the view itself does not.
         if layout.cast and _is_gapless(ascending, source.itemsize):
             yield _converted(start, axes, (low, high), bounds, source, dtype)
@@ -67,7 +67,9 @@ def routes(a: Array, layout: Layout, bounds: Span) -> Iterator[Route]:
 
 def direct_route(a: Array, layout: Layout, bounds: Span) -> Route:
     """The best route whose range is the result as it stands, and that has no allowance."""
-    return next(r for r in routes(a, layout, bounds) if not r.gather and r.allowance == math.inf)
+    return next(
+        r for r in routes(a, layout, bounds) if not r.gather and r.max_send_bytes == math.inf
+    )
 
 
 def _is_gapless(ascending: list[tuple[int, int]], itemsize: int) -> bool:
@@ -88,7 +90,7 @@ def _converted(
     image = Image.over(origin, (((bounds[1] - origin) // size, size),), source, dtype)
     low, high, first = ((at - origin) // size * width for at in (*span, start))
     scaled = tuple((length, stride // size * width) for length, stride in axes)
-    return Route(image, (low, high), _move(scaled, width), first - low)
+    return Route(image, (low, high), _byte_gather(scaled, width), first - low)
 
 
 def _packed(
@@ -108,10 +110,10 @@ def _packed(
             first += 0 if stride > 0 else (length - 1) * step
             step *= length
     packed = tuple((length, stride) for (length, _), stride in zip(axes, strides, strict=True))
-    return Route(image, (0, image.nbytes), _move(packed, dtype.itemsize), first)
+    return Route(image, (0, image.nbytes), _byte_gather(packed, dtype.itemsize), first)
 
 
-def _move(axes: Axes, itemsize: int) -> Gather | None:
+def _byte_gather(axes: Axes, itemsize: int) -> Gather | None:
     """A gather of single bytes, for `widest` to improve. None if they are adjacent already."""
     joined = coalesce((*axes, (itemsize, 1)), 1)
     return None if len(joined) == 1 and joined[0][1] == 1 else Gather(joined, "u1", "u1")

@@ -1,38 +1,35 @@
 """A table's bookkeeping: which entries there are, and how they leave."""
 
 import enum
-import functools
 import itertools
-import weakref
 from collections.abc import Callable
-from typing import Any
 
 from memotable import tracing
 from memotable.cache import derived
 from memotable.cache.entry import DROPPED, LIVE, NEW, Entry, Extent
 from memotable.cache.giving_way import GivingWay, release_hook_entries
 from memotable.cache.lru import DeviceLRU
-from memotable.cache.owners import AddressIndex, Owner
+from memotable.cache.owners import AddressIndex, OwnerRef, new_owner_ref
 from memotable.cache.stats import EVICTED, NEW_ARRAY, Stats, Waste, total
-from memotable.concurrency.interrupts import ignoring
-from memotable.concurrency.locks import short_lock, take, wait_for
+from memotable.concurrency.locks import Rank, may_wait_for, short_lock, take, wait_for
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Device, Resource
-from memotable.detect.monitor import SMALL, Monitor
+from memotable.cuda.device import Device
+from memotable.cuda.resource import Resource
+from memotable.detect.monitor import Monitor
 from memotable.detect.registry import registry
-from memotable.errors import BackendError, FreedError
+from memotable.errors import FreedError
 from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.layout import Layout
-from memotable.libraries.inputs import is_borrowed, may_be_remapped
+from memotable.libraries.inputs import may_be_remapped
 from memotable.memory.allocation import LostError
 from memotable.memory.resources.sources import default_resource
 from memotable.sizes import Size
 
-_numbers = itertools.count(1)
+_table_numbers = itertools.count(1)
 _open_stores: "dict[Store, None]" = {}
-_opening = short_lock()
+_setup_lock = short_lock()
 # Each is called when a table first uses a device, and may replace the new LRU's counters.
 lru_listeners: list[Callable[[DeviceLRU], None]] = []
 
@@ -41,7 +38,9 @@ def open_stores() -> "list[Store]":
     return list(_open_stores)
 
 
-class Outcome(enum.Enum):
+class JobStatus(enum.Enum):
+    """How a job that was given to `Store.work_on` has ended."""
+
     DONE = "the job is done"
     RETRY = "the entry has left the table, so start over with a new one"
     LOST = "its memory had given way to another allocator, so it has left the table"
@@ -56,7 +55,7 @@ class Store:
         self, backend: Backend, name: str | None, validate: str, resource: Resource | None
     ) -> None:
         self.backend = backend
-        self.name = f"table {next(_numbers)}" if name is None else name
+        self.name = f"table {next(_table_numbers)}" if name is None else name
         self.validate = validate
         self.resource = resource
         self.limit: Size | None = None
@@ -69,7 +68,7 @@ class Store:
         self.closed = False
         # This guards the fields below. It is never held across a driver call or an upload.
         self.lock = short_lock()
-        self.owners: dict[int, Owner] = {}  # By id.
+        self.owners: dict[int, OwnerRef] = {}  # By id.
         self.entries: dict[Entry, None] = {}  # Oldest first.
         self.lrus: dict[int, DeviceLRU] = {}  # By device.
         self.waste = Waste()
@@ -77,9 +76,11 @@ class Store:
         self._index: AddressIndex | None = None  # It is built when it is first needed.
         _open_stores[self] = None
 
+    # Devices and limits
+
     def lru(self, context: Context) -> DeviceLRU:
         if (ordinal := context.device.ordinal) not in self.lrus:
-            with _opening:
+            with _setup_lock:
                 if ordinal not in self.lrus:
                     self._add_lru(context.device)
         return self.lrus[ordinal]
@@ -122,15 +123,7 @@ class Store:
         This waits for the copies that are queued from them. One that another thread is using stays.
         """
         for lru in list(self.lrus.values()):
-            if (added := lru.extents_added) != lru.released_at:
-                with ignoring(BackendError):  # The program will hear of a broken context itself.
-                    if self._release_from(lru):
-                        lru.released_at = added
-
-    def _release_from(self, lru: DeviceLRU) -> bool:
-        contexts = [c for c in list(self.backend.contexts.values()) if c.device is lru.device]
-        done = [release_hook_entries(c, lru) for c in contexts if c.check_alive()]
-        return all(done)
+            release_hook_entries(self.backend, lru)
 
     def stats(self, device: int | None = None) -> Stats:
         return total([lru.stats() for n, lru in list(self.lrus.items()) if device in (None, n)])
@@ -142,12 +135,14 @@ class Store:
         if self.closed:
             raise FreedError(f"{self.name!r} has been closed: make a new MemoTable")
 
-    def find(self, owner: object, bounds: Span) -> Owner | None:
+    # Finding and adding entries
+
+    def find(self, owner: object, bounds: Span) -> OwnerRef | None:
         """The record of `owner`, after dropping one that is of a dead owner or of other memory."""
-        record = self.owners.get(id(owner))
-        if record is None or (record() is owner and record.bounds == bounds):
-            return record
-        self._drop_owner(record)
+        owner_ref = self.owners.get(id(owner))
+        if owner_ref is None or (owner_ref() is owner and owner_ref.bounds == bounds):
+            return owner_ref
+        self._drop_owner(owner_ref)
         return None
 
     def add(
@@ -155,87 +150,80 @@ class Store:
     ) -> Entry:
         """The entry of `image`: a new, empty one, unless there is one already."""
         while True:
-            record = self.find(owner, bounds) or self._new_owner(owner, bounds)
-            if (known := record.entries.get((context.id, image))) is not None:
+            owner_ref = self.find(owner, bounds) or new_owner_ref(owner, bounds, self._owner_died)
+            if (known := owner_ref.entries.get((context.id, image))) is not None:
                 return known
             monitor = Monitor(context.driver, image, bounds, not may_be_remapped(owner))
             entry = Entry(context, image, monitor, self.lru(context), layout)
             try:
-                if self._list(record, entry):
+                if self._register(owner_ref, entry):
                     return entry
                 self.drop(entry, "replace")
             except BaseException:
                 self.drop(entry, "failure")  # It may be in some of the lists only.
                 raise
 
-    def _list(self, record: Owner, entry: Entry) -> bool:
+    def _register(self, owner_ref: OwnerRef, entry: Entry) -> bool:
         """False if another call, perhaps a finalizer's, has taken the place of either."""
-        ident, key = record.ident, (entry.context.id, entry.image)
+        ident, key = owner_ref.ident, (entry.context.id, entry.image)
         with self.lock:
             self.check_open()
             self.entries[entry] = None
             if self._index is not None:
                 self._index.add(entry)
             # Requests find it from here on. No call may come between the tests and the assignments.
-            is_replaced = ident in self.owners and self.owners[ident] is not record
-            if is_replaced or entry.state is DROPPED or key in record.entries:
+            is_replaced = ident in self.owners and self.owners[ident] is not owner_ref
+            if is_replaced or entry.state is DROPPED or key in owner_ref.entries:
                 return False
-            entry.owner, record.entries[key], self.owners[ident] = record, entry, record
+            entry.owner, owner_ref.entries[key], self.owners[ident] = owner_ref, entry, owner_ref
             return True
-
-    def _new_owner(self, owner: object, bounds: Span) -> Owner:
-        record = reaper.on_death(owner, self._owner_died, id(owner), Owner)
-        record.ident, record.bounds, record.credit = id(owner), bounds, 0
-        record.entries, record.plans = {}, None
-        if bounds[1] - bounds[0] >= SMALL and is_borrowed(owner):
-            record.unmapper = weakref.ref(owner, functools.partial(_release_pages, record.entries))
-        return record
-
-    def _entries_of(self, owner: object) -> list[Entry]:
-        record = self.owners.get(id(owner))
-        return [] if record is None else list(record.entries.values())
 
     def forget(self, owner: object) -> None:
         """Drop the entries of `owner` itself, and not those of others over the same memory."""
-        for entry in self._entries_of(owner):
+        owner_ref = self.owners.get(id(owner))
+        for entry in [] if owner_ref is None else list(owner_ref.entries.values()):
             self.drop(entry, "discard")
 
     def _owner_died(self, ident: int) -> None:
-        if (record := self.owners.get(ident)) is not None and record() is None:
-            self._drop_owner(record)
+        if (owner_ref := self.owners.get(ident)) is not None and owner_ref() is None:
+            self._drop_owner(owner_ref)
 
-    def _drop_owner(self, record: Owner) -> None:
-        for entry in list(record.entries.values()):
+    def _drop_owner(self, owner_ref: OwnerRef) -> None:
+        for entry in list(owner_ref.entries.values()):
             self.drop(entry, "finalize")
         with self.lock:
-            self._unlist_if_empty(record)
+            self._unlist_if_empty(owner_ref)
 
-    def _unlist_if_empty(self, record: Owner) -> None:
-        ident = record.ident  # A finalizer could run after a call to `get`.
-        if not record.entries and ident in self.owners and self.owners[ident] is record:
+    def _unlist_if_empty(self, owner_ref: OwnerRef) -> None:
+        ident = owner_ref.ident  # A finalizer could run after a call to `get`.
+        if not owner_ref.entries and ident in self.owners and self.owners[ident] is owner_ref:
             del self.owners[ident]
 
-    def work_on(self, entry: Entry, job: Callable[[Entry], Outcome], wait: bool = True) -> Outcome:
+    # Working on an entry
+
+    def work_on(
+        self, entry: Entry, job: Callable[[Entry], JobStatus], wait: bool = True
+    ) -> JobStatus:
         """Run `job` with the entry to itself. An entry that is left empty is dropped."""
         lock = entry.lock
-        if not take(lock) and not (wait and reaper.may_wait_for_entry() and wait_for(lock)):
-            return Outcome.UNAVAILABLE
+        if not take(lock) and not (wait and may_wait_for(Rank.ENTRY) and wait_for(lock)):
+            return JobStatus.UNAVAILABLE
         try:
             if entry.state is DROPPED:
-                return Outcome.RETRY
+                return JobStatus.RETRY
             if entry.busy_range is not None:  # A caller further up this thread's stack is at work.
-                return Outcome.UNAVAILABLE
+                return JobStatus.UNAVAILABLE
             try:
                 entry.set_busy()
-                outcome = job(entry)
+                status = job(entry)
                 if not entry.owned and entry.image.nbytes:
                     self.drop(entry, "empty")
-                return outcome
+                return status
             except LostError:
                 self.drop(entry, "evict")
                 with self.lock:
                     self.lru(entry.context).counters.evictions += 1
-                return Outcome.LOST
+                return JobStatus.LOST
             except BaseException:
                 self.drop(entry, "failure")  # It may be half written.
                 raise
@@ -254,18 +242,20 @@ class Store:
             lru.counters.entries += 1
         lru.counters.peak = max(lru.counters.peak, lru.nbytes)
 
+    # Removing entries
+
     def evict(self, extent: Extent) -> None:
         """With its entry's lock: give up an idle extent for room."""
         entry = extent.entry
         if extent.generation is None:
             with self.lock:
                 self.lru(entry.context).counters.evictions += 1
-                if not entry.useful:
+                if not entry.was_hit:
                     self.waste.add(entry.site, EVICTED, extent.nbytes)
         if len(entry.owned) == 1 and entry.busy_range is None:
             self.drop(entry, "evict")
             return
-        protected = entry.busy_range
+        busy_range = entry.busy_range
         try:
             entry.set_busy()  # A finalizer must neither use nor change it meanwhile.
             entry.remove(extent)
@@ -273,7 +263,7 @@ class Store:
             self.drop(entry, "failure")  # The extent may be half gone.
             raise
         finally:
-            entry.busy_range = protected
+            entry.busy_range = busy_range
         entry.context.device.note("evict")
         if tracing.enabled():
             self.trace("evict", entry, f", {extent.nbytes} of them")
@@ -298,7 +288,7 @@ class Store:
                 lru.unclaim(extent)
             if was_live:
                 lru.device.note("evict" if why == "evict" else "drop")
-                if not entry.useful and why == "finalize":
+                if not entry.was_hit and why == "finalize":
                     self.waste.add(entry.site, NEW_ARRAY, nbytes)
         if not entry.dispose():  # Whoever is at work will do it, unless they are interrupted.
             reaper.defer(Entry.dispose, entry)
@@ -311,11 +301,11 @@ class Store:
 
     def _unlist(self, entry: Entry) -> None:
         """The last entry takes the owner's record along."""
-        if isinstance(record := entry.owner, Owner):
-            key, record.plans = (entry.context.id, entry.image), None
-            if key in record.entries and record.entries[key] is entry:
-                del record.entries[key]
-            self._unlist_if_empty(record)
+        if isinstance(owner_ref := entry.owner, OwnerRef):
+            key, owner_ref.plans = (entry.context.id, entry.image), None
+            if key in owner_ref.entries and owner_ref.entries[key] is entry:
+                del owner_ref.entries[key]
+            self._unlist_if_empty(owner_ref)
             entry.forget_owner()
         if self._index is not None:
             self._index.remove(entry)
@@ -324,6 +314,8 @@ class Store:
         layout = layout or entry.layout
         what = f"{layout.shape} {layout.dtype} at {entry.image.address:#x}, {layout.nbytes} bytes"
         tracing.log(tag, "%s: %s%s", self.name, what, detail)
+
+    # Entries by host address
 
     def _over(self, addresses: Span) -> list[Entry]:
         with self.lock:
@@ -351,14 +343,14 @@ class Store:
         The whole entry goes if it cannot be had at once.
         """
 
-        def job(entry: Entry) -> Outcome:
+        def job(entry: Entry) -> JobStatus:
             touched = {extent for *_, extent in entry.extents.overlapping(span)}
             for extent in touched if overlapping else entry.replaced_by(span):
                 entry.remove(extent)
             derived.forget_all(entry)
-            return Outcome.DONE
+            return JobStatus.DONE
 
-        if not entry.image.nbytes or self.work_on(entry, job, wait=False) is Outcome.UNAVAILABLE:
+        if not entry.image.nbytes or self.work_on(entry, job, wait=False) is JobStatus.UNAVAILABLE:
             self.drop(entry, why)
 
     def note_written(self, addresses: Span) -> None:
@@ -372,6 +364,8 @@ class Store:
             written, entry.written = entry.written, ()
         for addresses in written:
             entry.monitor.invalidate(entry.image.offsets(addresses))
+
+    # Removing many entries
 
     def forget_dead_contexts(self) -> None:
         for ident, giving_way in list(self._giving_way.items()):
@@ -389,19 +383,10 @@ class Store:
         with self.lock:
             self.closed = True
         self.clear(why)
-        with _opening:
+        with _setup_lock:
             _open_stores.pop(self, None)
             for lru in self.lrus.values():
                 lru.device.remove_cache(lru)
-
-
-def _release_pages(entries: dict[Any, Entry], _: object) -> None:
-    """An mmap outlives its arrays, and cannot be resized while a watch splits its mapping.
-
-    The program may resize it at once, so this cannot wait for the reaper.
-    """
-    for entry in list(entries.values()):
-        entry.monitor.release_pages()
 
 
 def _note_written(addresses: Span) -> None:

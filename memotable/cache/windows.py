@@ -11,18 +11,18 @@ from memotable.cuda.framework import DeviceArray
 from memotable.host import Span
 from memotable.host.layout import Layout
 
-_ALIGNMENT = 256  # Every shared result starts at a multiple of this.
-_MAX_EXTENT_IN_WINDOWS = 16  # An extent lends no window that is over this many times smaller.
+_ALIGNMENT_BYTES = 256  # Every shared result starts at a multiple of this.
+_MAX_EXTENT_TO_WINDOW_RATIO = 16  # An extent lends no window that is over this many times smaller.
 # Windows are leased in this many cells of an extent, which bounds the number of leases. Each is a
 # whole number of the cells that are fingerprinted.
-_CELLS = 64
+_LEASE_STEPS_PER_EXTENT = 64
 
 
 def can_lend(extent: Extent, span: Span) -> bool:
     """A window must be aligned, and must not keep far more memory alive than it uses."""
     (start, stop), allocation = span, extent.allocation
-    aligned = not (allocation.ptr + start - extent.start) % _ALIGNMENT
-    return aligned and extent.stop - extent.start <= _MAX_EXTENT_IN_WINDOWS * (stop - start)
+    aligned = not (allocation.ptr + start - extent.start) % _ALIGNMENT_BYTES
+    return aligned and extent.stop - extent.start <= _MAX_EXTENT_TO_WINDOW_RATIO * (stop - start)
 
 
 def window(extent: Extent, span: Span, layout: Layout) -> DeviceArray:
@@ -41,11 +41,9 @@ def _lease(extent: Extent, span: Span) -> object:
     if extent.windows is None:
         whole, earlier = (extent.start, extent.stop), extent.lease()
         extent.windows = {} if earlier is None else {whole: weakref.ref(earlier)}
-    cell = -(-extent.nbytes // (_CELLS * CELL_BYTES)) * CELL_BYTES
-    start, stop = (
-        span[0] - (span[0] - extent.start) % cell,
-        span[1] + (extent.start - span[1]) % cell,
-    )
+    step = -(-extent.nbytes // (_LEASE_STEPS_PER_EXTENT * CELL_BYTES)) * CELL_BYTES
+    start = span[0] - (span[0] - extent.start) % step
+    stop = span[1] + (extent.start - span[1]) % step
     lease: Any = ref() if (ref := extent.windows.get((start, stop))) is not None else None
     if lease is None:
         # An ndarray, as the collector must not see it die in a cycle whose finalizers use it.

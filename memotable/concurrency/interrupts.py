@@ -22,7 +22,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
-_HAS_STAR_ARGS = 0x04  # This is CO_VARARGS.
+_CO_VARARGS = 0x04  # This is CO_VARARGS.
 
 
 def atomic(function: Callable[..., T], *arguments: object) -> T:
@@ -40,10 +40,10 @@ def is_interrupt(error: BaseException) -> bool:
 
 def _frames_of(error: BaseException) -> list[FrameType]:
     """Importing `traceback` or `inspect` would slow the start and the end of every run."""
-    frames, entry = [], error.__traceback__
-    while entry is not None:
-        frames.append(entry.tb_frame)
-        entry = entry.tb_next
+    frames, traceback = [], error.__traceback__
+    while traceback is not None:
+        frames.append(traceback.tb_frame)
+        traceback = traceback.tb_next
     return frames
 
 
@@ -105,7 +105,7 @@ def _is_handler(frame: FrameType) -> bool:
     """A handler is passed the frame that it interrupts. It may rebind that, or uninstall itself."""
     code, values = frame.f_code, frame.f_locals
     count = code.co_argcount + code.co_kwonlyargcount
-    extra = values.get(code.co_varnames[count]) if code.co_flags & _HAS_STAR_ARGS else ()
+    extra = values.get(code.co_varnames[count]) if code.co_flags & _CO_VARARGS else ()
     passed = [
         *map(values.get, code.co_varnames[:count]),
         *(extra if isinstance(extra, tuple) else ()),
@@ -178,7 +178,7 @@ class Reentrant:
         """This is called again if it raises."""
 
     def __enter__(self) -> Self:
-        [_] = islice(steps := self._visit(_this_thread.innermost), 1)
+        [_] = islice(steps := self._scope(_this_thread.innermost), 1)
         _this_thread.innermost = steps
         return self
 
@@ -189,7 +189,7 @@ class Reentrant:
     else:
         __exit__ = _Innermost().__exit__
 
-    def _visit(self, outer: Generator[None, None, None] | None) -> Generator[None, None, None]:
+    def _scope(self, outer: Generator[None, None, None] | None) -> Generator[None, None, None]:
         thread, saved = _this_thread.__dict__, self.enter()
         try:
             yield

@@ -16,7 +16,7 @@ import weakref
 
 from memotable.concurrency.fork import after_fork
 
-_LOCK_TIMEOUT_S = 0.25  # seconds between looks at whether the collector is stuck
+_GC_CHECK_PERIOD_S = 0.25  # seconds between looks at whether the collector is stuck
 
 
 class Rank(enum.IntEnum):
@@ -27,7 +27,7 @@ class Rank(enum.IntEnum):
     SHORT = enum.auto()  # These guard a few fields each. Only the driver's own locks come later.
 
 
-class _ExactLock(_thread.RLock):  # type: ignore[misc]
+class _SignalSafeLock(_thread.RLock):  # type: ignore[misc]
     """From Python 3.14, a signal just after an `__enter__` in C skips `__exit__`."""
 
     def __enter__(self) -> bool:  # type: ignore[override]
@@ -37,7 +37,7 @@ class _ExactLock(_thread.RLock):  # type: ignore[misc]
 
 def new_lock() -> "threading.RLock":
     """An untracked lock: an entry's, of which there are many, or one that nests no other."""
-    return _ExactLock() if sys.version_info >= (3, 14) else threading.RLock()
+    return _SignalSafeLock() if sys.version_info >= (3, 14) else threading.RLock()
 
 
 # This is not a WeakKeyDictionary, which cannot be listed while another thread adds to it.
@@ -81,12 +81,12 @@ def wait_for(lock: "threading.RLock") -> bool:
     The collector may be running a user's finalizer on the holder's thread, and that finalizer may
     be waiting for a lock of the user's that this thread holds.
     """
-    strikes = 0
-    while strikes < 4:
-        [taken] = map(lock.acquire, (True,), (_LOCK_TIMEOUT_S,))
+    stuck_count = 0
+    while stuck_count < 4:
+        [taken] = map(lock.acquire, (True,), (_GC_CHECK_PERIOD_S,))
         if taken:
             return True
-        strikes = 0 if try_to_collect(0) else strikes + 1
+        stuck_count = 0 if try_to_collect(0) else stuck_count + 1
     return False
 
 

@@ -29,11 +29,11 @@ from memotable.concurrency.locks import (
 
 # A program that is busy with memotable does this work in its next call. Waiting that long keeps
 # the daemon from fighting it for the GIL.
-_GRACE = 0.02
-_FASTEST_POLL, _SLOWEST_POLL = 0.001, 0.02
+_WAKEUP_DELAY_S = 0.02
+_MIN_POLL_S, _MAX_POLL_S = 0.001, 0.02
 
-Chore: TypeAlias = Callable[[Any], object]  # It is bookkeeping, which needs no context.
-_NO_JOB: tuple[Chore, Any] = id, None
+Callback: TypeAlias = Callable[[Any], object]  # It is bookkeeping, which needs no context.
+_NO_OP: tuple[Callback, Any] = id, None
 
 
 class TaskContext(AbstractContextManager[Any], Protocol):
@@ -60,11 +60,11 @@ class Task(Protocol):
 class DeathWatch(weakref.ref[Any]):
     """A weak reference that queues a chore when its object dies. Dropping it cancels that."""
 
-    __slots__ = ("argument", "bell", "chore")
+    __slots__ = ("argument", "callback", "wakeup")
 
     argument: Any
-    bell: "weakref.ref[Any]"
-    chore: Chore  # This is set last.
+    wakeup: "weakref.ref[Any]"
+    callback: Callback  # This is set last.
 
 
 W = TypeVar("W", bound=DeathWatch)
@@ -73,62 +73,64 @@ W = TypeVar("W", bound=DeathWatch)
 class Reaper:
     def __init__(self) -> None:
         # While this is not empty, the next memotable call has something to do.
-        self.due: deque[tuple[Chore, Any] | DeathWatch] = deque()
+        self.due: deque[tuple[Callback, Any] | DeathWatch] = deque()
         self.lock = ranked_lock(Rank.REAPER)
         self._enqueue = self.due.append
         self._finalizers: dict[int, DeathWatch] = {}
         self._dropped: list[object] = []
         self._dropping: list[object] = []  # These are let go just after the lock.
-        self._start_afresh()
+        self._reset_state()
 
-    def _start_afresh(self) -> None:
+    def _reset_state(self) -> None:
         # The flags say whether a task has been taken on again since it last began to run.
-        self._waiting: dict[Task, bool] = {}  # The daemon polls these, in primary contexts.
-        self._foreground: dict[Task, bool] = {}  # Users' calls poll these, in users' contexts.
+        self._polled_by_daemon: dict[
+            Task, bool
+        ] = {}  # The daemon polls these, in primary contexts.
+        self._polled_by_calls: dict[Task, bool] = {}  # Users' calls poll these, in users' contexts.
         self._postponed: dict[Task, float] = {}  # Nobody polls these until their time.
         self._running: set[Task] = set()  # A finalizer inside a task may drain again.
         self._depth = 0  # How deeply work is nested under the lock.
         self._bell: queue.SimpleQueue[object] = queue.SimpleQueue()  # This wakes the daemon.
-        self._hurry: queue.SimpleQueue[None] = queue.SimpleQueue()  # This ends its grace.
-        self._ring = self._bell.put
+        self._urgent_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # This ends its grace.
+        self._wake = self._bell.put
         self._started = self._stopping = False
 
     # Queueing takes no lock and makes no driver call.
 
-    def defer(self, chore: Chore, argument: Any) -> None:
-        self.due += ((chore, argument),)  # Unlike `append`, this leaves no gap before the ring.
-        self._ring(None)
+    def defer(self, callback: Callback, argument: Any) -> None:
+        self.due += ((callback, argument),)  # Unlike `append`, this leaves no gap before the ring.
+        self._wake(None)
 
     def submit(self, task: Task, urgent: bool = False) -> None:
         self.defer(self.adopt, task)
         if urgent:
-            self._hurry.put(None)
+            self._urgent_wakeups.put(None)
 
     def on_death(
         self,
         obj: object,
-        chore: Chore,
+        callback: Callback,
         argument: Any,
-        kind: type[W] = DeathWatch,  # type: ignore[assignment]
+        watch_class: type[W] = DeathWatch,  # type: ignore[assignment]
     ) -> W:
-        """Defer `chore(argument)` when `obj` dies, if the result is still alive then."""
-        watch = kind(obj, self._enqueue)
-        watch.bell = weakref.ref(obj, self._ring)
-        watch.argument, watch.chore = argument, chore
+        """Defer `callback(argument)` when `obj` dies, if the result is still alive then."""
+        watch = watch_class(obj, self._enqueue)
+        watch.wakeup = weakref.ref(obj, self._wake)
+        watch.argument, watch.callback = argument, callback
         return watch
 
-    def finalize(self, obj: object, chore: Chore, argument: Any) -> None:
+    def finalize(self, obj: object, callback: Callback, argument: Any) -> None:
         """As `on_death`, but it cannot be cancelled."""
-        watch: DeathWatch = self.on_death(obj, chore, argument)
+        watch: DeathWatch = self.on_death(obj, callback, argument)
         self._finalizers[id(watch)] = watch
 
     # These are for chores and tasks, which run under the lock.
 
     def adopt(self, task: Task) -> None:
         """The chore that takes a task on."""
-        (self._waiting if task.context.primary else self._foreground)[task] = True
+        (self._polled_by_daemon if task.context.primary else self._polled_by_calls)[task] = True
         # `del x; cuCtxDestroy(c)` would race with a daemon that touched c.
-        if task.context.primary or not _daemon.here:
+        if task.context.primary or not _this_thread.is_daemon:
             self._advance(task)
 
     def postpone(self, task: Task, until: float) -> None:
@@ -145,7 +147,7 @@ class Reaper:
 
     def drop_now(self) -> None:
         """Let go of what `drop_later` has kept on other threads, such as an export of an mmap."""
-        if (self._dropped or self._dropping) and self.may_wait_for_entry():
+        if (self._dropped or self._dropping) and may_wait_for(Rank.ENTRY):
             self._dropped.clear()
             self._dropping.clear()
 
@@ -153,29 +155,25 @@ class Reaper:
 
     def catch_up(self) -> None:
         """For the start of a call: do only new work, and none if someone else is on it."""
-        self._run(False, self._work, self._foreground)
+        self._run(False, self._work, self._polled_by_calls)
 
     def drain(self) -> None:
         """Do all that can be done now."""
-        self.exclusively(lambda: self._work([*self._waiting, *self._foreground]))
+        self.exclusively(lambda: self._work([*self._polled_by_daemon, *self._polled_by_calls]))
 
     def exclusively(self, work: Callable[..., object], *arguments: Any) -> bool:
         """Run `work` under the lock. Return False, without it, if waiting could deadlock."""
         return self._run(True, work, *arguments)
 
-    def if_free(self, work: Callable[..., None], *arguments: Any) -> bool:
+    def if_unlocked(self, work: Callable[..., None], *arguments: Any) -> bool:
         """Run `work` under the lock, unless another thread has that."""
         return self._run(False, work, *arguments)
-
-    def may_wait_for_entry(self) -> bool:
-        """False under a later lock, which the entry's holder may be waiting for."""
-        return may_wait_for(Rank.ENTRY)
 
     def _wait_for_lock(self) -> bool:
         if not may_wait_for(Rank.REAPER):
             return False
         # The daemon holds no lock of a user's, so no finalizer can be waiting for it.
-        return take(self.lock, wait=True) if _daemon.here else wait_for(self.lock)
+        return take(self.lock, wait=True) if _this_thread.is_daemon else wait_for(self.lock)
 
     def _run(self, wait: bool, work: Callable[..., object], *arguments: Any) -> bool:
         lock = self.lock
@@ -205,10 +203,10 @@ class Reaper:
                 self._advance(task)
             self._do_all_due()
         finally:
-            if self._foreground:
-                self.due += (_NO_JOB,)
+            if self._polled_by_calls:
+                self.due += (_NO_OP,)
         if not self._started:  # No daemon is there to answer the rings.
-            _hear(self._bell, 0)
+            _wait_for_wakeup(self._bell, 0)
 
     def _do_all_due(self) -> None:
         while self.due:
@@ -221,12 +219,14 @@ class Reaper:
         try:
             del self.due[0]
             if isinstance(item, tuple):
-                chore, argument = item
-            else:
-                chore, argument = (item.chore, item.argument) if hasattr(item, "chore") else _NO_JOB
-            if chore != self.adopt and argument is not None:
+                callback, argument = item
+            elif hasattr(item, "callback"):
+                callback, argument = item.callback, item.argument
+            else:  # An interrupt cut `on_death` short.
+                callback, argument = _NO_OP
+            if callback != self.adopt and argument is not None:
                 self.drop_later(item)
-            chore(argument)
+            callback(argument)
             self._finalizers.pop(id(item), None)
         except BaseException as error:
             if is_interrupt(error):
@@ -237,11 +237,11 @@ class Reaper:
 
     def _advance(self, task: Task) -> None:
         context = task.context
-        home = self._waiting if context.primary else self._foreground
-        if task in self._running or task not in home:
+        polled = self._polled_by_daemon if context.primary else self._polled_by_calls
+        if task in self._running or task not in polled:
             return
         try:
-            home[task] = False
+            polled[task] = False
             self._running.add(task)
             try:
                 if not context.check_alive():
@@ -253,8 +253,8 @@ class Reaper:
             except Exception as error:  # A user's resource may raise anything.
                 reraise_interrupt(error)
                 _abandon(task, error)
-            if not home[task]:
-                del home[task]
+            if not polled[task]:
+                del polled[task]
         finally:
             self._running.discard(task)
 
@@ -264,21 +264,23 @@ class Reaper:
         """Called when a context is first used, because a finalizer cannot start a thread."""
         if not self._started:
             atexit.register(self._stop)
-            self._started = start_thread(self._serve)  # Without it, calls do all the work.
+            self._started = start_thread(self._run_daemon)  # Without it, calls do all the work.
 
-    def _serve(self) -> None:
-        _daemon.here, threading.current_thread().name = True, "memotable-reaper"
-        poll = _FASTEST_POLL
+    def _run_daemon(self) -> None:
+        _this_thread.is_daemon, threading.current_thread().name = True, "memotable-reaper"
+        poll = _MIN_POLL_S
         while not self._stopping:
-            if _hear(self._bell, poll if self._waiting else self._until_postponed()):
-                _hear(self._hurry, _GRACE)
-                _hear(self._bell, 0)
-                poll = _FASTEST_POLL
+            if _wait_for_wakeup(
+                self._bell, poll if self._polled_by_daemon else self._seconds_until_next_task()
+            ):
+                _wait_for_wakeup(self._urgent_wakeups, _WAKEUP_DELAY_S)
+                _wait_for_wakeup(self._bell, 0)
+                poll = _MIN_POLL_S
             else:
-                poll = min(poll * 1.25, _SLOWEST_POLL)
+                poll = min(poll * 1.25, _MAX_POLL_S)
             self.exclusively(self._do_round)
 
-    def _until_postponed(self) -> float | None:
+    def _seconds_until_next_task(self) -> float | None:
         times = self._postponed.copy().values()
         return max(min(times) - time.monotonic(), 0) if times else None
 
@@ -287,8 +289,8 @@ class Reaper:
             for task, until in list(self._postponed.items()):
                 if until <= time.monotonic():
                     del self._postponed[task]
-                    self._waiting[task] = True
-            self._work(self._waiting)
+                    self._polled_by_daemon[task] = True
+            self._work(self._polled_by_daemon)
 
     def _stop(self) -> None:
         """At exit the driver frees everything. The daemon only has to be outside it by then."""
@@ -297,8 +299,8 @@ class Reaper:
             self.lock.release()
 
     def reset_after_fork(self) -> None:
-        orphans = [*self._waiting, *self._foreground, *self._postponed]
-        self._start_afresh()
+        orphans = [*self._polled_by_daemon, *self._polled_by_calls, *self._postponed]
+        self._reset_state()
         for task in orphans:  # Their contexts are dead to the child.
             self.submit(task)
 
@@ -311,21 +313,21 @@ def _abandon(task: Task, error: Exception) -> None:
         warn_from_cleanup(f"clean-up failed: {failure!r}")
 
 
-def _hear(bell: "queue.SimpleQueue[Any]", timeout: float | None) -> bool:
+def _wait_for_wakeup(wakeup: "queue.SimpleQueue[Any]", timeout: float | None) -> bool:
     """Wait for a ring, and take all that there are."""
     try:
-        bell.get(timeout=timeout)
-        for _ in range(bell.qsize()):
-            bell.get_nowait()
+        wakeup.get(timeout=timeout)
+        for _ in range(wakeup.qsize()):
+            wakeup.get_nowait()
     except queue.Empty:
         return False
     return True
 
 
-class _Daemon(threading.local):
-    here = False
+class _Thread(threading.local):
+    is_daemon = False
 
 
-_daemon = _Daemon()
+_this_thread = _Thread()
 reaper = Reaper()
 after_fork(reaper.reset_after_fork)

@@ -10,11 +10,11 @@ import numpy as np
 from memotable._native import loader
 from memotable.copy.pinning import pinned_array
 from memotable.copy.staging import stager
-from memotable.copy.staging.direct import queue_pinned, quiesce
+from memotable.copy.staging.direct import drain_after_failure, queue_pinned
 from memotable.copy.staging.pending import PendingCopy
 from memotable.copy.staging.pins import PinnedRef, pins_of
 from memotable.copy.synchronous import (
-    Copy,
+    CopyOperands,
     copy_on_device,
     finish_upload,
     plan_download,
@@ -39,12 +39,12 @@ from memotable.sizes import MiB
 # Unpinning stalls kernel launches, so smaller uploads to a busy stream go through a temporary.
 _MIN_PINNED_BYTES = 1 * MiB
 # Pinning and unpinning take about this long, so a wait for the stream that is no longer may pay.
-_PINNING_SECONDS_PER_BYTE, _LONGEST_WAIT = 4e-11, 1e-3
+_PINNING_SECONDS_PER_BYTE, _MAX_IDLE_WAIT_S = 4e-11, 1e-3
 
 
-def _falls_idle(context: Context, stream: Stream, nbytes: int) -> bool:
+def _becomes_idle_soon(context: Context, stream: Stream, nbytes: int) -> bool:
     """Whether the stream is idle, or has only a little left, such as the end of the last upload."""
-    deadline = time.perf_counter() + min(nbytes * _PINNING_SECONDS_PER_BYTE, _LONGEST_WAIT)
+    deadline = time.perf_counter() + min(nbytes * _PINNING_SECONDS_PER_BYTE, _MAX_IDLE_WAIT_S)
     while not context.driver.is_idle(stream.handle):
         if time.perf_counter() > deadline:
             return False
@@ -82,7 +82,7 @@ def _launch(
         return PendingCopy(context, stream, keep, host, pin, on_complete)
     except BaseException:
         if pin is not None:
-            quiesce(context, stream.handle)
+            drain_after_failure(context, stream.handle)
             pin.release()
         raise
 
@@ -115,7 +115,7 @@ def upload_async(
         if not layout.nbytes or layout.plain:
             pin = _pin(context, copy.host, worthwhile=False)
         # On an idle stream the engine has sent an array sooner than the driver could pin it.
-        idle = pin is None and _falls_idle(context, stream, layout.nbytes)
+        idle = pin is None and _becomes_idle_soon(context, stream, layout.nbytes)
         if pin is None and layout.plain and (not idle or loader.why_unavailable()):
             worthwhile = layout.nbytes >= _MIN_PINNED_BYTES and _most_of_owner(copy.host)
             pin = _pin(context, copy.host, worthwhile)
@@ -126,14 +126,14 @@ def upload_async(
             elif idle:
                 send_whole(context, copy.host, layout, copy.ptr, stream)
             else:
-                _stage_aside(context, copy, stream)
+                _upload_via_temporary(context, copy, stream)
             finish_upload(context, copy, stream)
 
         keep = copy.device, copy.result
         return Transfer(_launch(context, stream, keep, copy.host, pin, queue), copy.result)
 
 
-def _stage_aside(context: Context, copy: Copy, stream: Stream) -> None:
+def _upload_via_temporary(context: Context, copy: CopyOperands, stream: Stream) -> None:
     """Stage to a temporary on our own stream, since the ring must not wait behind the caller's."""
     layout = copy.layout
     plan = CopyPlan.whole(copy.host, layout)
@@ -177,13 +177,13 @@ def download_async(
         stream = context.resolve(stream)
         copy = plan_download(context, d, out, stream)
         layout, host = copy.layout, copy.host
-        landing, pin = host, None
+        pinned_target, pin = host, None
         if layout.dense or not layout.nbytes:
             pin = _pin(context, host, bool(layout.nbytes) and _most_of_owner(host))
         if pin is None:
             try:
-                landing = pinned_array(context, layout.shape, layout.dtype, layout.order)
-                pin = _pin(context, landing, False)
+                pinned_target = pinned_array(context, layout.shape, layout.dtype, layout.order)
+                pin = _pin(context, pinned_target, False)
             except BackendError:
                 pass
 
@@ -197,16 +197,18 @@ def download_async(
 
         # This may outlast the copy, and so knows the array only by its address.
         place = address(host), host.shape, host.strides, host.dtype
-        staged = None if pin is None or landing is host else landing
+        staged = None if pin is None or pinned_target is host else pinned_target
         on_complete = (
-            functools.partial(_land, place, staged, out is not None) if host.size else None
+            functools.partial(_finish_download, place, staged, out is not None)
+            if host.size
+            else None
         )
         keep = d, copy.device
         pending = _launch(context, stream, keep, host, pin, queue, on_complete)
         return Transfer(pending, copy.result)
 
 
-def _land(place: tuple[Any, ...], staged: Array | None, may_be_cached: bool) -> None:
+def _finish_download(place: tuple[Any, ...], staged: Array | None, may_be_cached: bool) -> None:
     """The host's part of a download that has ended. `place` has the arguments of `array_at`."""
     host = array_at(*place)
     if staged is not None:

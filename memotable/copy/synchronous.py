@@ -16,9 +16,9 @@ from memotable.copy.staging import stager
 from memotable.copy.staging.pending import PendingCopy
 from memotable.cuda.backends import backend_for
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
+from memotable.cuda.resource import Resource
 from memotable.detect.registry import registry
 from memotable.host import Array
 from memotable.host.image import CopyPlan, Image
@@ -29,7 +29,7 @@ from memotable.memory import stages
 from memotable.memory.resources.sources import default_resource
 
 
-class Copy(NamedTuple):
+class CopyOperands(NamedTuple):
     """The two sides of a copy. The device side is dense."""
 
     layout: Layout
@@ -111,19 +111,19 @@ def _device_destination(
     return target, view
 
 
-def plan_upload(context: Context, a: Any, out: Any, stream: Stream) -> Copy:
+def plan_upload(context: Context, a: Any, out: Any, stream: Stream) -> CopyOperands:
     host = as_host_array(a)
     layout = Layout.of(host, None, order_for(a, None))
     if out is None:
         array, ptr = new_like(context, layout, stream)
-        return Copy(layout, host, array, ptr, array)
+        return CopyOperands(layout, host, array, ptr, array)
     target, view = _device_destination(context, out, host.shape, layout.dtype)
     if view.order is None:
-        return Copy(layout, host, *new_like(context, layout, stream), out)
-    return Copy(Layout(host, layout.dtype, view.order), host, target, view.ptr, out)
+        return CopyOperands(layout, host, *new_like(context, layout, stream), out)
+    return CopyOperands(Layout(host, layout.dtype, view.order), host, target, view.ptr, out)
 
 
-def finish_upload(context: Context, copy: Copy, stream: Stream) -> None:
+def finish_upload(context: Context, copy: CopyOperands, stream: Stream) -> None:
     """Where `out` is strided, the bytes went to a dense array first."""
     target = context.framework.expect_on_device(copy.result)
     if context.framework.inspect(target).order is None:
@@ -181,7 +181,7 @@ def source_context(backend: Backend, d: Any) -> Context:
     return context.backend.on_device(device_array(context, d, "d")[1].device)
 
 
-def plan_download(context: Context, d: Any, out: Any, stream: Stream) -> Copy:
+def plan_download(context: Context, d: Any, out: Any, stream: Stream) -> CopyOperands:
     source, view = device_array(context, d, "d")
     order = view.order or "C"
     if out is None:
@@ -190,8 +190,8 @@ def plan_download(context: Context, d: Any, out: Any, stream: Stream) -> Copy:
     check_alike(host, source.shape, source.dtype)
     layout = Layout(host, source.dtype, order)
     if view.order is not None:
-        return Copy(layout, host, source, view.ptr, out)
-    return Copy(layout, host, *dense_copy(context, source, order, stream), out)
+        return CopyOperands(layout, host, source, view.ptr, out)
+    return CopyOperands(layout, host, *dense_copy(context, source, order, stream), out)
 
 
 def download(

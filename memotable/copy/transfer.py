@@ -141,6 +141,5 @@ class Transfer:
 
     def __repr__(self) -> str:
         pending = self._pending
-        return (
-            f"<Transfer {'failed' if pending.error else 'done' if pending.over else 'in flight'}>"
-        )
+        state = "failed" if pending.error else "done" if pending.is_finished else "in flight"
+        return f"<Transfer {state}>"

@@ -101,7 +101,7 @@ class Context(Reentrant):
                 return Stream(handle, stream)
         found = Stream(handle, stream, -1 - driver.stream_id(handle))
         if blocks := self.deferred.get(found.key):
-            reaper.if_free(self.resume, found.key, found, list(blocks))
+            reaper.if_unlocked(self.resume, found.key, found, list(blocks))
         return found
 
     def defer(self, key: int, block: Any) -> None:
@@ -165,16 +165,16 @@ class Backend:
             reaper.catch_up()
         return self.contexts.get(ident) or self._register_or_reclaim()
 
-    def _peek(self) -> Context:
+    def _current_without_catch_up(self) -> Context:
         return self.contexts.get(self.driver.context_id()) or self._register_or_reclaim()
 
     def primary(self, device: int) -> Context:
         with self.driver.pushed(self.driver.primary_handle(device)):
-            return self._peek()
+            return self._current_without_catch_up()
 
     def on_device(self, device: int | None, catch_up: bool = True) -> Context:
         """The current context if it is on that device, or else the device's primary one."""
-        context = self.current() if catch_up else self._peek()
+        context = self.current() if catch_up else self._current_without_catch_up()
         if device is None or device == context.device.ordinal:
             return context
         return self.primary(self.check_device(device))

@@ -47,9 +47,9 @@ _NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 # What the query of an event that was recorded into a capture gives.
 _CAPTURED = _Result.CUDA_ERROR_CAPTURED_EVENT, _Result.CUDA_ERROR_INVALID_VALUE
 # An event on an idle stream passes within this many seconds. Waiting saves a second visit.
-_ROUND_TRIP = 50e-6
+_EVENT_WAIT_S = 50e-6
 _HOST = int(cu.CUmemorytype.CU_MEMORYTYPE_HOST)
-_THREADS, _MAX_BLOCKS = 256, 1 << 16
+_GATHER_THREADS, _MAX_GATHER_BLOCKS = 256, 1 << 16
 _FIELDS = {
     "type": _Pointer.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     "is_managed": _Pointer.CU_POINTER_ATTRIBUTE_IS_MANAGED,
@@ -125,7 +125,7 @@ def _call(function: Any, *args: object) -> Any:
     return reply[-1]
 
 
-def _described(name: str, code: int) -> Exception:
+def _failure_of_code(name: str, code: int) -> Exception:
     """As `_failure`, for a plain number. A new driver may return one that the bindings lack."""
     known = [member for member in _Result if member == code]
     return _failure(name, known[0]) if known else BackendError(f"{name} failed with error {code}")
@@ -151,9 +151,9 @@ def _is_ready(query: Any, subject: object) -> bool:
     return not result
 
 
-def _settles(event: Event) -> bool:
+def _is_usable(event: Event) -> bool:
     """Whether a new event is usable. If its stream was idle, it has usually been passed too."""
-    deadline = time.perf_counter() + _ROUND_TRIP
+    deadline = time.perf_counter() + _EVENT_WAIT_S
     while (result := cu.cuEventQuery(event)[0]) == _Result.CUDA_ERROR_NOT_READY:
         if time.perf_counter() > deadline:
             return True
@@ -185,7 +185,7 @@ class CudaDriver(Driver):
         self._events: dict[weakref.ref[_Event], int] = {}  # their handles
         self._dropped_events: dict[int, list[weakref.ref[_Event]]] = {}  # by context id
         self._primaries: dict[int, int] = {}  # device by handle
-        self._shadows: dict[int, Any] = {}  # by context id; see record_aside
+        self._legacy_proxies: dict[int, Any] = {}  # by context id; see record_aside
         self._pool_devices: dict[int, int] = {}  # by handle
         self._spare_pools: dict[int, None] = {}  # their handles; see release_pool
 
@@ -193,7 +193,7 @@ class CudaDriver(Driver):
         """Call the driver, so that no signal handler can run between its return and ours."""
         [error] = starmap(self._atomic[name], (args,))
         if error:
-            raise _described(name, error)
+            raise _failure_of_code(name, error)
 
     def _start(self) -> None:
         self.refuse_if_forked()
@@ -438,8 +438,8 @@ class CudaDriver(Driver):
 
     def gather(self, dst: int, src: int, job: Gather, stream: int) -> None:
         kernel = self._kernel(b"gather", gather.ptx, job.load, job.store)
-        blocks = min(-(-job.size // _THREADS), _MAX_BLOCKS)
-        _launch(kernel, blocks, _THREADS, job.parameters(dst, src), stream)
+        blocks = min(-(-job.size // _GATHER_THREADS), _MAX_GATHER_BLOCKS)
+        _launch(kernel, blocks, _GATHER_THREADS, job.parameters(dst, src), stream)
 
     def can_fingerprint(self) -> bool:
         return self._can_load(b"fingerprint", fingerprint.ptx)
@@ -540,10 +540,10 @@ class CudaDriver(Driver):
             # Touching the legacy stream breaks a capture on any blocking stream. A blocking stream
             # of our own, on which nothing ever runs, follows it just as well.
             context = self.context_id()
-            if context not in self._shadows:
-                self._shadows[context] = _call(cu.cuStreamCreate, 0)
-            self.record(event, self._shadows[context])
-            return _settles(event)
+            if context not in self._legacy_proxies:
+                self._legacy_proxies[context] = _call(cu.cuStreamCreate, 0)
+            self.record(event, self._legacy_proxies[context])
+            return _is_usable(event)
         if self.is_capturing(stream):
             return False
         # Recording into a capture that has just begun adds no node and does no harm. Querying
@@ -551,7 +551,7 @@ class CudaDriver(Driver):
         (error,) = cu.cuEventRecord(event, stream)
         if error or self.is_capturing(stream):
             return False
-        return _settles(event)
+        return _is_usable(event)
 
     def wait_event(self, stream: int, event: Event) -> None:
         _call(cu.cuStreamWaitEvent, _handle(stream), event, 0)
@@ -570,4 +570,4 @@ class CudaDriver(Driver):
         return 0 if self.forked or loader.why_unavailable() else loader.engine().pooled_ring_bytes()
 
     def failure(self, name: str, result: int) -> Exception:
-        return _described(name, result)
+        return _failure_of_code(name, result)

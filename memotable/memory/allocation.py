@@ -8,20 +8,23 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memotable.cuda.context import Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Event, Stream
+from memotable.cuda.resource import Resource
 from memotable.errors import MemoTableError
 from memotable.memory.block import Block, nobody
 
 T = TypeVar("T")
 
 _MAX_STREAMS = 16  # A block with no array over it keeps at most this many streams alive.
-_MAX_FENCES = 16  # With more than this many, those that have been passed are let go.
+MAX_FENCES = 16  # With more than this many, those that have been passed are let go.
 _NO_KEYS: frozenset[int] = frozenset()
 
 
 class LostError(MemoTableError):
     """Idle memory has given way to another allocator. What was in it must be sent again."""
+
+    def __str__(self) -> str:
+        return "the memory has given way to another allocator"
 
 
 class Allocation:
@@ -32,8 +35,8 @@ class Allocation:
 
     __slots__ = (
         "__weakref__",
-        "_behind",
         "_token",
+        "_unordered_keys",
         "block",
         "context",
         "is_read",
@@ -61,7 +64,9 @@ class Allocation:
         block.owner = weakref.ref(self)
         self.context = context
         self.lease: Any = nobody  # Calling this gives the lease while any array over it lives.
-        self._behind = _NO_KEYS  # These streams use the block, but may not follow its last write.
+        self._unordered_keys = (
+            _NO_KEYS  # These streams use the block, but may not follow its last write.
+        )
         self.is_read = False  # `read` has been called, so some stream may have a read queued.
         self.source = block.source = source
         self.ptr = block.ptr = ptr
@@ -136,7 +141,7 @@ class Allocation:
         self._bound_fences()
 
     def _bound_fences(self) -> None:
-        if len(self.block.fences) > _MAX_FENCES:
+        if len(self.block.fences) > MAX_FENCES:
             self.context.driver.call_relaxed(self.block.pass_fences)
 
     def write(self, stream: Stream, work: Callable[..., T], *arguments: Any) -> T:
@@ -152,18 +157,18 @@ class Allocation:
             block.written = self.context.event()
         self.context.driver.record(block.written, stream.handle)
         if self.lease() is None:
-            block.streams, self._behind = {stream.key: stream}, _NO_KEYS
+            block.streams, self._unordered_keys = {stream.key: stream}, _NO_KEYS
         else:  # Arrays over other parts of the block may still be used on their streams.
-            self._behind = frozenset(block.streams) - {stream.key}
+            self._unordered_keys = frozenset(block.streams) - {stream.key}
 
     def is_ready_on(self, stream: Stream) -> bool:
         """Whether `stream` is known to follow the last write."""
-        return stream.key in self.block.streams and stream.key not in self._behind
+        return stream.key in self.block.streams and stream.key not in self._unordered_keys
 
     def record_stream(self, stream: Stream) -> None:
         """Order `stream` after the last write, and hold the release for its work."""
         block, key = self.block, stream.key
-        if key in block.streams and key not in self._behind:
+        if key in block.streams and key not in self._unordered_keys:
             return
         if block.written is not None:
             self.context.driver.wait_event(stream.handle, block.written)
@@ -172,14 +177,16 @@ class Allocation:
                 block.fence_streams()
                 block.pass_fences()
         block.streams[key] = stream
-        if self._behind:
-            self._behind -= {key}
+        if self._unordered_keys:
+            self._unordered_keys -= {key}
 
     def follow_uses(self, stream: Stream) -> bool:
         """Order `stream` after the last write and every use. False if some cannot be followed."""
         self.record_stream(stream)
         driver = self.context.driver
-        return self._pass_uses(stream, lambda fence: driver.wait_event(stream.handle, fence))
+        return self._wait_for_each_use(
+            stream, lambda fence: driver.wait_event(stream.handle, fence)
+        )
 
     def wait_for_uses(self, but: Stream) -> bool:
         """As `follow_uses`, but the host waits, and not for the work that is queued on `but`."""
@@ -189,9 +196,9 @@ class Allocation:
         wait = functools.partial(driver.call_relaxed, driver.synchronize_event)
         if block.written is not None:
             wait(block.written)
-        return self._pass_uses(but, wait)
+        return self._wait_for_each_use(but, wait)
 
-    def _pass_uses(self, but: Stream, wait: Callable[[Event], object]) -> bool:
+    def _wait_for_each_use(self, but: Stream, wait: Callable[[Event], object]) -> bool:
         block = self.block
         # An array that is out may be used again on any stream that it was handed out for.
         users = dict(block.streams) if self.lease() is not None or self.source is not None else {}

@@ -9,7 +9,8 @@ from memotable.concurrency.cleanup import leaked, warn_of_leak
 from memotable.concurrency.interrupts import is_interrupt, reraise_interrupt
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
-from memotable.cuda.device import (
+from memotable.cuda.driver import Event, Listing, Stream
+from memotable.cuda.resource import (
     ManagedResource,
     Resource,
     chain,
@@ -17,10 +18,9 @@ from memotable.cuda.device import (
     is_ours,
     outlives_context,
 )
-from memotable.cuda.driver import Event, Listing, Stream
 from memotable.sizes import KiB
 
-_SCRATCH_CHUNK = 16 * KiB
+_SCRATCH_CHUNK_BYTES = 16 * KiB
 
 
 class State(enum.Enum):
@@ -93,7 +93,7 @@ class Block:
         size, driver = 1 << (nbytes - 1).bit_length(), self.context.driver
         spare = self.context.spare_scratch.setdefault(size, [])
         if not spare:
-            start = driver.call_relaxed(driver.host_alloc, chunk := max(size, _SCRATCH_CHUNK))
+            start = driver.call_relaxed(driver.host_alloc, chunk := max(size, _SCRATCH_CHUNK_BYTES))
             spare += range(start, start + chunk, size)
         self.scratch = spare, spare[-1]  # No call comes between these two lines.
         del spare[-1]
@@ -209,7 +209,7 @@ class Block:
         if scratch is not None:
             scratch[0].append(scratch[1])
 
-    def _outlive_context(self) -> None:
+    def _after_context_death(self) -> None:
         """The context has died. Most blocks went with it, but a pool's must still be freed."""
         resource, context = None if self.freed else self.resource, self.context
         if resource is not None and outlives_context(resource) and not context.driver.forked:
@@ -229,7 +229,7 @@ class Block:
     def abandon(self, error: BaseException | None) -> None:
         try:
             if error is None:
-                self._outlive_context()
+                self._after_context_death()
         except Exception as failure:
             reraise_interrupt(failure)
             error = failure

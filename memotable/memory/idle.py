@@ -10,12 +10,9 @@ from typing import Any, TypeVar
 
 from memotable.concurrency.interrupts import always
 from memotable.cuda.driver import Event, Listing, Pool, Stream
-from memotable.memory.allocation import Allocation, LostError
+from memotable.memory.allocation import MAX_FENCES, Allocation, LostError
 
 T = TypeVar("T")
-
-_MAX_FENCES = 16  # With this many, those that have been passed are let go.
-_LOST = "the memory has given way to another allocator"
 
 
 class IdleAllocation(Allocation):
@@ -28,7 +25,7 @@ class IdleAllocation(Allocation):
     # follows the last write.
     _fences: dict[int, Event]
 
-    def enrol(self, pool: Pool, is_listed: bool) -> None:
+    def register(self, pool: Pool, is_listed: bool) -> None:
         """Call this first. With `is_listed`, it must have been allocated on our own stream."""
         context, block, own = self.context, self.block, self.context.stream
         self._fences, self.is_listed = {}, False
@@ -52,7 +49,7 @@ class IdleAllocation(Allocation):
         listing, fence = self._listing, None
         try:
             if not listing.take():
-                raise LostError(_LOST)
+                raise LostError
             fence = self._fences.get(stream.key) or self._add_stream(stream)
             self.is_read = True
             return work(*arguments)
@@ -68,7 +65,7 @@ class IdleAllocation(Allocation):
     def _add_stream(self, stream: Stream) -> Event:
         """Order `stream` after the last write, and return a new fence for it."""
         block, driver = self.block, self.context.driver
-        if len(block.fences) >= _MAX_FENCES:
+        if len(block.fences) >= MAX_FENCES:
             self._fences = {}
             driver.call_relaxed(block.pass_fences)
         driver.wait_event(stream.handle, block.written)
@@ -117,7 +114,7 @@ class IdleAllocation(Allocation):
     def _withdraw(self) -> None:
         self._fences, self.is_listed = {}, False
         if not self._listing.withdraw():
-            raise LostError(_LOST)
+            raise LostError
 
     def relist(self) -> None:
         """In relaxed mode: list it again, if its arrays have gone and its streams can be fenced."""

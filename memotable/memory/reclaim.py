@@ -10,14 +10,15 @@ from memotable import tracing
 from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend
-from memotable.cuda.device import Cache, in_cupy_pool
+from memotable.cuda.device import Cache
+from memotable.cuda.resource import in_cupy_pool
 from memotable.errors import MemoTableError
 from memotable.libraries.memory import LibraryMemory
 from memotable.memory import stages
 from memotable.memory.block import State
 from memotable.sizes import MiB, format_size, parse_size
 
-_GRANULE = 2 * MiB  # the step in which cuMemGetInfo moves
+_MEM_INFO_STEP_BYTES = 2 * MiB  # the step in which cuMemGetInfo moves
 _MIN_EXPLAINED_BYTES = 16 * MiB
 
 
@@ -78,7 +79,7 @@ class Reclaimed:
         gap = self.driver_bytes - self.freed_bytes - self.foreign_bytes
         if gap:
             why = "other threads, libraries and processes show in its figure too"
-            why = "its figure moves in steps of 2 MiB" if abs(gap) <= _GRANULE else why
+            why = "its figure moves in steps of 2 MiB" if abs(gap) <= _MEM_INFO_STEP_BYTES else why
             lines.append(f"the driver saw {size(abs(gap))} {'more' if gap > 0 else 'less'}: {why}")
         if self._pinned_bytes:
             lines.append(f"other libraries unpinned {size(self._pinned_bytes)} of host memory")
@@ -119,17 +120,17 @@ class _Pass:
         self.removed, self.released = self.device.entries_removed, self.device.released_bytes
         with self.context:
             backend.driver.synchronize_stream(self.context.stream.handle)  # Earlier frees end.
-            self.free, self.idle = self._free(), self._idle()
-            self.foreign = self._foreign()
+            self.free, self.idle = self._free_bytes(), self._idle_pool_bytes()
+            self.foreign = self._foreign_pool_bytes()
 
-    def _idle(self) -> int:
+    def _idle_pool_bytes(self) -> int:
         resources = self.device.resources.outermost()
         return sum(r.idle_bytes for r in resources if not in_cupy_pool(r))
 
-    def _free(self) -> int:
+    def _free_bytes(self) -> int:
         return self.device.note_free(self.context.driver.mem_info()[0])
 
-    def _foreign(self) -> int:
+    def _foreign_pool_bytes(self) -> int:
         context = self.context
         pools = context.framework.foreign_pools(self.device.ordinal) if context.primary else {}
         return sum(pool.live + pool.cached for pool in pools.values())
@@ -145,11 +146,11 @@ class _Pass:
             unpinned += max(before - _pinned_bytes(library), 0)
         return unpinned
 
-    def _settle(self) -> int:
+    def _free_and_trim(self) -> int:
         stages.finish_frees(self.context)
         stages.trim(self.context)
         stages.trim_foreign(self.context)
-        return self._free()
+        return self._free_bytes()
 
     def finish(
         self, only: Sequence[Cache] | None, evict: bool, need: int, clear: bool, start: float
@@ -161,12 +162,16 @@ class _Pass:
             if evict:
                 stages.evict(caches, math.inf)
             unpinned = self._release_extras(clear)
-            free = self._settle()
+            free = self._free_and_trim()
             for _ in range(1000):  # Other threads may refill the tables for ever.
                 if free >= need or not stages.evict(caches, need - free):
                     break
-                free = self._settle()
-            idle, held, foreign = self._idle(), stages.bytes_by_state(device), self._foreign()
+                free = self._free_and_trim()
+            idle, held, foreign = (
+                self._idle_pool_bytes(),
+                stages.bytes_by_state(device),
+                self._foreign_pool_bytes(),
+            )
             device.note("reclaim")
             return Reclaimed(
                 device=device.ordinal,

@@ -1,12 +1,15 @@
 """Why an allocation was refused, and so what could help."""
 
 from memotable.cuda.context import Context
-from memotable.cuda.device import Cache, ManagedResource, Resource, chain, is_ours
+from memotable.cuda.device import Cache
 from memotable.cuda.framework import Cap
+from memotable.cuda.resource import ManagedResource, Resource, chain, is_ours
 from memotable.sizes import MiB
 
-_ROUNDING = 512  # CuPy's pool rounds requests up to a multiple of this.
-_GROWTH = 64 * MiB  # A pool may need this much of the device beyond what it was asked for.
+_CUPY_ROUNDING_BYTES = 512  # CuPy's pool rounds requests up to a multiple of this.
+_POOL_GROWTH_BYTES = (
+    64 * MiB
+)  # A pool may need this much of the device beyond what it was asked for.
 
 
 class Refusal:
@@ -28,7 +31,9 @@ class Refusal:
 
     def cap(self) -> Cap | None:
         """The limit that stands in the way, if there is one."""
-        full = (cap for cap in self._caps() if cap.used + self.nbytes + _ROUNDING > cap.limit)
+        full = (
+            cap for cap in self._caps() if cap.used + self.nbytes + _CUPY_ROUNDING_BYTES > cap.limit
+        )
         return next(full, None)
 
     def helpful_caches(self) -> list[Cache]:
@@ -43,7 +48,7 @@ class Refusal:
 
     def _device_is_short(self) -> bool:
         free, total = self._context.driver.mem_info()
-        return free < self.nbytes + min(_GROWTH, total // 16)
+        return free < self.nbytes + min(_POOL_GROWTH_BYTES, total // 16)
 
 
 def _caps_of(resource: Resource | None) -> list[Cap]:

@@ -12,8 +12,9 @@ from memotable.concurrency.interrupts import Guard, reraise_interrupt
 from memotable.concurrency.locks import try_to_collect
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
-from memotable.cuda.device import Cache, Device, Resource
+from memotable.cuda.device import Cache, Device
 from memotable.cuda.driver import Stream
+from memotable.cuda.resource import Resource
 from memotable.errors import BackendError, OutOfMemoryError
 from memotable.memory.allocation import Allocation
 from memotable.memory.block import State
@@ -23,8 +24,10 @@ from memotable.sizes import format_size
 T = TypeVar("T")
 A = TypeVar("A", bound=Allocation)
 
-_ROUNDS = 4  # Other threads can take what one round has freed.
-_READ_EVERY = 0.25  # Seconds between the readings that allocations take for the report's timeline.
+_MAX_ROUNDS = 4  # Other threads can take what one round has freed.
+_MEM_INFO_PERIOD_S = (
+    0.25  # Seconds between the readings that allocations take for the report's timeline.
+)
 
 
 def collect() -> None:
@@ -82,7 +85,7 @@ def _wait_for_copies(context: Context) -> None:
     for copy in list(context.backend.pending_copies):
         if copy.context.device is context.device:
             with context.driver.best_effort():
-                copy.settle(wait=True)
+                copy.free_and_trim(wait=True)
 
 
 def trim(context: Context) -> None:
@@ -126,7 +129,7 @@ def evict(caches: Sequence[Cache], nbytes: float) -> int:
 def _stages(context: Context, refusal: Refusal, thorough: bool) -> Iterator[None]:
     """Yield each time that there may be more room."""
 
-    def settle() -> Iterator[None]:
+    def free_and_trim() -> Iterator[None]:
         finish_frees(context)
         yield
         trim(context)
@@ -142,19 +145,19 @@ def _stages(context: Context, refusal: Refusal, thorough: bool) -> Iterator[None
         for doublings in range(48):
             if not evict(refusal.helpful_caches(), max(refusal.nbytes, 1) << max(doublings - 2, 0)):
                 return
-            yield from settle()
+            yield from free_and_trim()
 
     context.backend.sweep()
     yield
     trim(context)
     yield
     yield from trim_others()
-    yield from settle()
+    yield from free_and_trim()
     yield from evictions()
     if thorough:
         _wait_for_copies(context)
         collect()
-        yield from settle()
+        yield from free_and_trim()
         yield from trim_others()
         yield from evictions()
 
@@ -189,7 +192,7 @@ def retry_with_reclaim(
     Without `thorough`, it is not worth a collection.
     """
     device, refusal, cause = context.device, Refusal(context, resource, nbytes), ""
-    for _ in range(_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         progress = device.released_bytes
         hopeless = refusal.is_hopeless()
         for _stage in [None] if hopeless else _stages(context, refusal, thorough):
@@ -232,9 +235,14 @@ def allocate(
 
 
 def allocate_as(
-    kind: type[A], context: Context, resource: Resource, nbytes: int, stream: Stream, thorough: bool
+    allocation_class: type[A],
+    context: Context,
+    resource: Resource,
+    nbytes: int,
+    stream: Stream,
+    thorough: bool,
 ) -> A:
-    allocation = kind(context, None, 0, 0, stream)
+    allocation = allocation_class(context, None, 0, 0, stream)
     if not nbytes:
         return allocation
     context.device.resources.add(resource)
@@ -250,7 +258,7 @@ def _allocate(
     allocation: Allocation, resource: Resource, nbytes: int, stream: Stream, thorough: bool
 ) -> None:
     device = allocation.context.device
-    if not device.usage or time.monotonic() - device.usage[-1][0] > _READ_EVERY:
+    if not device.usage or time.monotonic() - device.usage[-1][0] > _MEM_INFO_PERIOD_S:
         device.note_free(allocation.context.driver.mem_info()[0])
     try:
         return allocation.allocate(resource, nbytes, stream.handle)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from memotable.cuda.context import Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
+from memotable.cuda.resource import Resource
 from memotable.memory import stages
 from memotable.memory.allocation import Allocation
 from memotable.memory.recycling import best_fits
 
-_SMALLEST = 512
+_MIN_BLOCK_BYTES = 512
 
 
 class BlockPool:
@@ -28,18 +28,18 @@ class BlockPool:
         # The block that served each request, for this chunk and the one before. Best fit alone
         # can choose differently the second time, and then find nothing for a later request.
         self._served: list[Allocation] = []
-        self._plan: list[Allocation] = []
+        self._served_before: list[Allocation] = []
 
     def begin(self, stream: Stream, last: bool) -> None:
         """Start a chunk, and let go of what the one before did not use."""
         self._stream, self._any_size = stream, last
-        self._plan, self._served = self._served, []
-        self._retire(set(self._allocations).difference(self._plan))
+        self._served_before, self._served = self._served, []
+        self._retire(set(self._allocations).difference(self._served_before))
 
     def lend(self, nbytes: int) -> tuple[int, object]:
         if not nbytes:
             return 0, None
-        nbytes = max(nbytes, _SMALLEST)
+        nbytes = max(nbytes, _MIN_BLOCK_BYTES)
         allocation = self._find(nbytes) or self._allocate(nbytes)
         self._served.append(allocation)
         return allocation.ptr, allocation.lend()
@@ -50,8 +50,8 @@ class BlockPool:
     def _find(self, nbytes: int) -> Allocation | None:
         idle = [a for a in self._allocations if a.lease() is None]
         fitting, turn = best_fits(idle, nbytes, self._any_size), len(self._served)
-        if turn < len(self._plan) and self._plan[turn] in fitting:
-            return self._plan[turn]
+        if turn < len(self._served_before) and self._served_before[turn] in fitting:
+            return self._served_before[turn]
         return fitting[0] if fitting else None
 
     def _allocate(self, nbytes: int) -> Allocation:
@@ -69,7 +69,7 @@ class BlockPool:
 
     def _retire_idle(self) -> bool:
         if idle := {a for a in self._allocations if a.lease() is None}:
-            self._plan = []
+            self._served_before = []
             self._served = [a for a in self._served if a not in idle]
             self._retire(idle)
         return bool(idle)
@@ -85,5 +85,5 @@ class BlockPool:
 
     def close(self) -> None:
         """The pipeline's streams must have no work left."""
-        self._plan, self._served = [], []
+        self._served_before, self._served = [], []
         self._retire(set(self._allocations), drained=True)

@@ -12,14 +12,14 @@ from memotable.concurrency.interrupts import always
 from memotable.concurrency.reaper import reaper
 from memotable.copy.chunks.block_pool import BlockPool
 from memotable.copy.chunks.progress import Progress, reporting
-from memotable.copy.chunks.results import Collected, Rows
+from memotable.copy.chunks.results import ListResults, RowResults
 from memotable.copy.chunks.slots import PipelineSlot
-from memotable.copy.chunks.source import Source
+from memotable.copy.chunks.source import RowSource
 from memotable.cuda.backends import backend_for
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
+from memotable.cuda.resource import Resource
 from memotable.detect.registry import registry
 from memotable.errors import BackendError, UnsupportedArrayError
 from memotable.libraries.inputs import unmasked
@@ -27,7 +27,7 @@ from memotable.memory.resources.base import attach, backend_under
 from memotable.memory.resources.sources import default_resource
 from memotable.sizes import MiB, parse_size
 
-_DEFAULT_CHUNK = 64 * MiB
+_DEFAULT_CHUNK_BYTES = 64 * MiB
 
 
 def map_chunks(
@@ -81,12 +81,12 @@ def map_chunks(
     with backend.current() as context, reporting(progress) as report:
         if context.framework.on_device(a) is not None:
             raise UnsupportedArrayError("a is on the device already: call fn on it directly")
-        source = Source(a, out)
+        source = RowSource(a, out)
         step = _chunk_rows(context, source, chunk, streams)
-        results = Collected(context) if collect else Rows(context, source.array, out)
+        results = ListResults(context) if collect else RowResults(context, source.array, out)
         resource = default_resource(context) if resource is None else attach(resource, backend)
         if len(source.array):
-            pipeline = _Pipeline(backend, context, source, step, streams, resource, report)
+            pipeline = _Pipeline(context, source, step, streams, resource, report)
             with always(lambda: _note_written(out)), always(pipeline.close):
                 pipeline.run(fn, results)
     return results.value
@@ -105,9 +105,9 @@ def _count(value: Any, name: str) -> int:
     return operator.index(value)
 
 
-def _chunk_rows(context: Context, source: Source, chunk: int | str | None, streams: int) -> int:
+def _chunk_rows(context: Context, source: RowSource, chunk: int | str | None, streams: int) -> int:
     if chunk is None:  # two buffers for each stream, and three times as much left for `fn`
-        nbytes = min(_DEFAULT_CHUNK, context.device.total // (8 * streams))
+        nbytes = min(_DEFAULT_CHUNK_BYTES, context.device.total // (8 * streams))
     elif not isinstance(chunk, str):
         return _count(chunk, "chunk, unless it is a size such as '64MiB',")
     elif not (nbytes := parse_size(chunk, "chunk").of(context.device.total)):
@@ -122,9 +122,8 @@ class _Pipeline:
 
     def __init__(
         self,
-        backend: Backend,
         context: Context,
-        source: Source,
+        source: RowSource,
         step: int,
         slots: int,
         resource: Resource,
@@ -138,7 +137,7 @@ class _Pipeline:
         self._done = 0
         caller = context.resolve(None)
         context.driver.synchronize_stream(caller.handle)  # `fn` may use what was queued there
-        natives = [backend.create_stream() for _ in self._starts[:slots]]
+        natives = [context.backend.create_stream() for _ in self._starts[:slots]]
         streams = [Stream(native.ptr, native) for native in natives]
         pool = functools.partial(BlockPool, context, resource, streams, caller)
         self._slots = [PipelineSlot(context, stream, pool()) for stream in streams]
@@ -146,7 +145,7 @@ class _Pipeline:
         self._temporaries = pool()
         self._computed = context.mark(streams[0].handle)
 
-    def run(self, fn: Callable[[DeviceArray], Any], results: Rows | Collected) -> None:
+    def run(self, fn: Callable[[DeviceArray], Any], results: RowResults | ListResults) -> None:
         # The next upload starts before `fn`, which may not return until its kernels have ended.
         count, ahead = len(self._starts), min(len(self._slots) - 1, 1)
         for index in range(-ahead, count):
@@ -172,16 +171,13 @@ class _Pipeline:
         self._finish(slot)
         self._context.driver.wait_event(slot.stream.handle, self._computed)
         self._slot(index - 1).finish_upload()  # Two at once would only delay the earlier one.
-        slot.upload(rows, last=stop == self._length, lasting=not lazy)
+        slot.upload(rows, last=stop == self._length, rows_stay_valid=not lazy)
 
     def _compute(
-        self, index: int, fn: Callable[[DeviceArray], Any], results: Rows | Collected
+        self, index: int, fn: Callable[[DeviceArray], Any], results: RowResults | ListResults
     ) -> None:
-        driver, framework, temporaries = (
-            self._context.driver,
-            self._context.framework,
-            self._temporaries,
-        )
+        driver, framework = self._context.driver, self._context.framework
+        temporaries = self._temporaries
         slot, (start, stop) = self._slot(index), self._span(index)
         chunk: DeviceArray | None = slot.take_input()
         try:
@@ -190,8 +186,8 @@ class _Pipeline:
             with framework.use_stream(slot.stream):
                 with framework.use_lender(temporaries.lend):
                     result = fn(chunk)
-                route = functools.partial(slot.set_aside, temporaries=temporaries)
-                results.accept(chunk if result is None else result, start, stop, route)
+                download = functools.partial(slot.set_aside, temporaries=temporaries)
+                results.accept(chunk if result is None else result, start, stop, download)
         except Exception as error:
             where = f"chunk {index} of {len(self._starts)} (rows {start}:{stop})"
             error.add_note(f"memotable.map_chunks was working on {where}")

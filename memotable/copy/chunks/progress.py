@@ -10,8 +10,8 @@ from memotable.concurrency.interrupts import ignoring
 
 Progress = Callable[[int, int], object]  # takes the rows done and the rows in all
 
-_WIDTH = 30
-_REDRAW = 0.1  # seconds
+_BAR_COLUMNS = 30
+_REDRAW_PERIOD_S = 0.1  # seconds
 
 
 class _Bar:
@@ -22,9 +22,9 @@ class _Bar:
 
     def __call__(self, done: int, total: int) -> None:
         now = time.monotonic()
-        if done == total or self._drawn is None or now > self._drawn + _REDRAW:
+        if done == total or self._drawn is None or now > self._drawn + _REDRAW_PERIOD_S:
             self._drawn = now
-            bar = ("#" * (_WIDTH * done // total)).ljust(_WIDTH, ".")
+            bar = ("#" * (_BAR_COLUMNS * done // total)).ljust(_BAR_COLUMNS, ".")
             counts = f"{100 * done // total:3}%  {done:,} of {total:,} rows"
             self._write(f"\r[{bar}] {counts}  {now - self._start:.1f} s")
 

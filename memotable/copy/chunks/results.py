@@ -16,18 +16,18 @@ from memotable.host.memory import address
 from memotable.host.ram import available_ram
 from memotable.sizes import format_size
 
-Route = Callable[[DeviceArray, Array], None]  # has a device array copied to a host array
+Download = Callable[[DeviceArray, Array], None]  # has a device array copied to a host array
 
-_OVERLAP_EFFORT: Any = 100_000  # enough to tell interleaved columns apart
+_MAX_OVERLAP_WORK: Any = 100_000  # enough to tell interleaved columns apart
 
 
-class Rows:
+class RowResults:
     """Fills the caller's `out`, or an array that is shaped after the first result."""
 
     def __init__(self, context: Context, a: Array, out: Any) -> None:
         self._framework = context.framework
         self._length = len(a)
-        self._model = "the first chunk's result" if out is None else "out"
+        self._reference_name = "the first chunk's result" if out is None else "out"
         self._host = None if out is None else host_destination(context, out)
         self.value = out
         if self._host is not None:
@@ -35,7 +35,7 @@ class Rows:
         elif not len(a):
             self.value = np.empty(a.shape, target_dtype(a, None))
 
-    def accept(self, result: object, start: int, stop: int, route: Route) -> None:
+    def accept(self, result: object, start: int, stop: int, download: Download) -> None:
         array = self._framework.expect_on_device(result)
         if array is None:
             raise TypeError(
@@ -54,31 +54,31 @@ class Rows:
         if array.shape[1:] != host.shape[1:] or array.dtype != target_dtype(host, None):
             raise ValueError(
                 f"fn returned rows of shape {array.shape[1:]} and dtype {array.dtype}, but "
-                f"{self._model} has rows of shape {host.shape[1:]} and dtype {host.dtype}"
+                f"{self._reference_name} has rows of shape {host.shape[1:]} and dtype {host.dtype}"
             )
-        route(array, host[start:stop])
+        download(array, host[start:stop])
 
 
-class Collected:
+class ListResults:
     """Device arrays come back as NumPy arrays, also inside tuples, lists and dicts."""
 
     def __init__(self, context: Context) -> None:
         self._framework = context.framework
         self.value: list[Any] = []
 
-    def accept(self, result: object, start: int, stop: int, route: Route) -> None:
-        self.value.append(self._on_host(result, route))
+    def accept(self, result: object, start: int, stop: int, download: Download) -> None:
+        self.value.append(self._on_host(result, download))
 
-    def _on_host(self, result: Any, route: Route) -> Any:
+    def _on_host(self, result: Any, download: Download) -> Any:
         if isinstance(result, tuple | list):
             rebuild = getattr(result, "_make", tuple if isinstance(result, tuple) else list)
-            return rebuild([self._on_host(item, route) for item in result])
+            return rebuild([self._on_host(item, download) for item in result])
         if isinstance(result, dict):
-            return {key: self._on_host(item, route) for key, item in result.items()}
+            return {key: self._on_host(item, download) for key, item in result.items()}
         if (array := self._framework.expect_on_device(result)) is None:
             return result
         check_dtype(array.dtype)
-        route(array, host := np.empty(array.shape, array.dtype))
+        download(array, host := np.empty(array.shape, array.dtype))
         return host
 
 
@@ -92,7 +92,7 @@ def _check_out(a: Array, out: Array) -> None:
 def refuse_overlap(a: Array, out: Array, rows: slice) -> None:
     """Input may share memory with `out` only by being the very rows that its results go to."""
     places = [(address(x), x.shape, x.strides, x.itemsize) for x in (a, out[rows])]
-    if places[0] != places[1] and np.may_share_memory(a, out, _OVERLAP_EFFORT):
+    if places[0] != places[1] and np.may_share_memory(a, out, _MAX_OVERLAP_WORK):
         raise ValueError(
             "out overlaps a, so results would overwrite rows that are still to be read: "
             "pass a itself, or a separate array"

@@ -38,13 +38,13 @@ class PipelineSlot:
         self._upload: BackgroundCopy | None = None
         self._downloads: list[BackgroundCopy] = []
 
-    def upload(self, rows: Array, last: bool, lasting: bool) -> None:
-        """Rows that are not `lasting` may be overwritten once `finish_upload` has returned."""
+    def upload(self, rows: Array, last: bool, rows_stay_valid: bool) -> None:
+        """Rows that are not `rows_stay_valid` may be overwritten once `finish_upload` has returned."""
         self.buffers.begin(self.stream, last)
         layout = Layout(rows, target_dtype(rows, None), "C")
         array, ptr = self._buffer(layout.shape, layout.dtype)
         self._input.append(array)
-        if not (lasting and self._queue_if_pinned(layout, rows, ptr, upload=True)):
+        if not (rows_stay_valid and self._queue_if_pinned(layout, rows, ptr, upload=True)):
             self._upload = self._copy(layout, rows, ptr, upload=True)
             self._upload.start()
             if not self._upload.started:

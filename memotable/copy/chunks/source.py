@@ -11,7 +11,7 @@ from memotable.host.layout import check_dtype, target_dtype
 from memotable.libraries.inputs import as_host_array
 
 
-class Source:
+class RowSource:
     """A lazy array is read one chunk at a time, and only on the caller's thread."""
 
     def __init__(self, a: Any, out: Any) -> None:

@@ -28,14 +28,14 @@ def copy_pinned(context: Context, span: Span, ptr: int, stream: int, upload: boo
             queue_pinned(context, pin.parts, ptr, stream, upload)
             context.driver.synchronize_stream(stream)
         except BaseException:
-            quiesce(context, stream)
+            drain_after_failure(context, stream)
             raise
         finally:
             pin.release()
     return True
 
 
-def quiesce(context: Context, stream: int) -> None:
+def drain_after_failure(context: Context, stream: int) -> None:
     """After a failure, wait until no copy on the stream can be using the host's memory."""
     with contextlib.suppress(BackendError):
         context.driver.synchronize_stream(stream)

@@ -34,7 +34,7 @@ class PendingCopy:
     ) -> None:
         self.context = context
         self.error: Exception | None = None
-        self.over = False
+        self.is_finished = False
         # NumPy refuses to resize an array that is referred to. So whoever is told that the copy has
         # ended empties this box, without waiting for the reaper.
         box = _Box([] if host is None else [host, keep_memory(host)])
@@ -62,23 +62,23 @@ class PendingCopy:
 
     def settle(self, wait: bool) -> bool:
         """For a user's thread. Without `wait` this leaves the unpinning, which can block."""
-        if not self.over and not self.context.check_alive():
+        if not self.is_finished and not self.context.check_alive():
             self.abandon(None)
-        if not self.over:
+        if not self.is_finished:
             try:
                 with self.context:
-                    self._finish_if_passed(wait)
+                    self._finish_if_done(wait)
             except BackendError as error:
                 self.abandon(error)
-        if self.over and wait:
-            self._let_go()
+        if self.is_finished and wait:
+            self._release()
             reaper.drop_now()
-        if self.over and self.error is None and (box := self._box()) is not None:
+        if self.is_finished and self.error is None and (box := self._box()) is not None:
             box.clear()
-        return self.over
+        return self.is_finished
 
-    def _finish_if_passed(self, wait: bool) -> None:
-        if self.over:
+    def _finish_if_done(self, wait: bool) -> None:
+        if self.is_finished:
             return
         driver = self.context.driver
         self._waiters += 1
@@ -93,7 +93,7 @@ class PendingCopy:
 
     def _finish(self, error: Exception | None) -> None:
         with self._finishing:
-            if self.over:
+            if self.is_finished:
                 return
             try:
                 if error is None and self._on_complete is not None:
@@ -101,10 +101,10 @@ class PendingCopy:
             except Exception as failure:
                 reraise_interrupt(failure)
                 error = failure
-            self._on_complete, self.error, self.over = None, error, True
-        self._call_back()
+            self._on_complete, self.error, self.is_finished = None, error, True
+        self._run_callbacks()
 
-    def _call_back(self) -> None:
+    def _run_callbacks(self) -> None:
         """Whoever lets go calls this again, in case an interrupt has left some out."""
         while self._callbacks:
             with self._finishing:
@@ -113,8 +113,8 @@ class PendingCopy:
                     callback()
                     del self._callbacks[:1]
 
-    def _let_go(self) -> None:
-        self._call_back()
+    def _release(self) -> None:
+        self._run_callbacks()
         if (pin := self._pin) is not None:
             pin.release()
         reaper.drop_later(self._keep)
@@ -125,19 +125,19 @@ class PendingCopy:
         self.context.backend.pending_copies.pop(self, None)
 
     def advance(self) -> bool:
-        self._finish_if_passed(wait=False)
-        if over := self.over:
-            self._let_go()
-        return over
+        self._finish_if_done(wait=False)
+        if is_finished := self.is_finished:
+            self._release()
+        return is_finished
 
     def abandon(self, error: Exception | None) -> None:
-        if error is not None and not self.over and self.context.check_alive():
+        if error is not None and not self.is_finished and self.context.check_alive():
             leaked.append((self._keep, self._pin))  # The copy may still be running.
             self._pin = None
         self._finish(
             error or BackendError("the context was destroyed before the copy was seen to end")
         )
-        self._let_go()
+        self._release()
 
     def notify(self, callback: Callable[[], object]) -> bool:
         """Have `callback` called at the end, or return False if that has passed.
@@ -145,6 +145,6 @@ class PendingCopy:
         It must not block, and is called again if it is interrupted.
         """
         with self._finishing:
-            if not self.over:
+            if not self.is_finished:
                 self._callbacks.append(callback)
-            return not self.over
+            return not self.is_finished

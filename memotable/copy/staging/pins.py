@@ -121,9 +121,8 @@ class PinRegistry:
     def borrow(self, span: Span) -> PinnedRef | None:
         """A reference to memory that is pinned already, by us or by other code."""
         # Ask before taking the lock, so as not to queue behind another thread that is unpinning.
-        if (span[0] < span[1] and self._driver.pinned_span(span[0]) is None) or (
-            not self._take_lock()
-        ):
+        is_pageable = span[0] < span[1] and self._driver.pinned_span(span[0]) is None
+        if is_pageable or not self._take_lock():
             return None
         try:
             pin = PinnedRef(self)

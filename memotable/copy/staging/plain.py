@@ -17,12 +17,12 @@ from memotable.host.packing import pack, unpack
 from memotable.host.ranges import cut
 from memotable.sizes import MiB
 
-_PIECE = 4 * MiB
+_PIECE_BYTES = 4 * MiB
 
 
 def _pieces(image: Image, spans: Sequence[Span]) -> list[Span]:
     itemsize = image.dtype.itemsize or 1
-    return cut(spans, (_PIECE // itemsize or 1) * itemsize)
+    return cut(spans, (_PIECE_BYTES // itemsize or 1) * itemsize)
 
 
 def _needs_no_buffer(driver: Driver, image: Image, start: int, stop: int) -> bool:

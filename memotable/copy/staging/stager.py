@@ -128,9 +128,8 @@ def _stage(
     driver = context.driver
     # Unlike a handle, an id cannot come back for another stream.
     job = image, ranges, base, stream.handle, driver.stream_id(stream.handle), choices
-    for ring in candidates(
-        driver, nbytes, is_download=direction == "download" and image is not None
-    ):
+    is_download = direction == "download" and image is not None
+    for ring in candidates(driver, nbytes, is_download):
         try:
             result = driver.call_relaxed(getattr(ring, direction), *job)
         except loader.engine().DriverError as error:

@@ -110,15 +110,15 @@ class EmulatedDriver(EmulatedContexts):
         self._unsafe_call("a free")
         with self._lock:
             cell = self._heap.cells.get(ptr)
-            if cell is None or not (cell.nbytes or cell.leaving):
+            if cell is None or not (cell.nbytes or cell.freeing_owner):
                 self._fail(f"a double free, or a free of the stray pointer {ptr:#x}")
-            if (cell.owner or cell.leaving) is not self._current():
+            if (cell.owner or cell.freeing_owner) is not self._current():
                 self._fail(f"a free of {ptr:#x} under the wrong context")
-            device, nbytes, cell.leaving = self._device(), cell.nbytes, self._current()
+            device, nbytes, cell.freeing_owner = self._device(), cell.nbytes, self._current()
             if nbytes:
                 self._heap.release(cell)
                 device.used -= nbytes
-        cell.leaving = None
+        cell.freeing_owner = None
 
     def allocation_size(self, ptr: int) -> int | None:
         cell = self._heap.cells.get(ptr)
@@ -166,7 +166,7 @@ class EmulatedDriver(EmulatedContexts):
         queue = self._own_queue(stream, "a free")
         with self._lock:
             cell = self._heap.cells.get(ptr)
-            if cell is None or not isinstance(pool := cell.owner or cell.leaving, Pool):
+            if cell is None or not isinstance(pool := cell.owner or cell.freeing_owner, Pool):
                 self._fail(f"a double free, or a free of the stray pointer {ptr:#x}")
             if pool.device is not self._device():
                 self._fail(f"a free of {ptr:#x} under a context of the wrong device")
@@ -179,9 +179,9 @@ class EmulatedDriver(EmulatedContexts):
                     pool.idle += nbytes
                     pool.shrink(max(pool.keep - pool.used, 0))
 
-            cell.owner, cell.leaving = None, pool
+            cell.owner, cell.freeing_owner = None, pool
             self._scheduler.submit(queue, free)
-        cell.leaving = None
+        cell.freeing_owner = None
 
     def pool_idle(self, pool: Pool) -> int:
         return pool.idle

@@ -13,10 +13,12 @@ from memotable.host.memory import address, map_private
 from memotable.sizes import KiB, MiB
 
 POISON = 0xDD
-_ALIGNMENT = 256
-_SLAB = 4 * MiB
-_SHARES_A_SLAB = 256 * KiB
-_POISONED_WHOLE = 16 * MiB  # A larger block has only its ends poisoned, and the rest is dropped.
+_ALIGNMENT_BYTES = 256
+_SLAB_BYTES = 4 * MiB
+_MAX_SLAB_BLOCK_BYTES = 256 * KiB
+_MAX_POISONED_BYTES = (
+    16 * MiB
+)  # A larger block has only its ends poisoned, and the rest is dropped.
 
 
 @dataclass(eq=False)
@@ -68,7 +70,7 @@ class Cell:
     owner: object = None  # a context or a pool
     # This is the owner while a free is under way. An interrupted free is repeated, so the address
     # must not be used again until one has returned.
-    leaving: object = None
+    freeing_owner: object = None
 
     def __post_init__(self) -> None:
         self.ptr = address(self.data)
@@ -85,9 +87,9 @@ class Heap:
 
     def allocate(self, nbytes: int, device: int, owner: object) -> int:
         """This is atomic."""
-        size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        size = -(-nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         free = self._free.setdefault(size, [])
-        if not free or free[-1].leaving is not None:
+        if not free or free[-1].freeing_owner is not None:
             free.append(self._carve(size))
         cell = free[-1]
         del free[-1]
@@ -98,7 +100,11 @@ class Heap:
     def release(self, cell: Cell) -> None:
         """This is atomic."""
         free = self._free.setdefault(cell.data.size, [])
-        if cell.mapping is not None and sys.platform == "linux" and cell.nbytes > _POISONED_WHOLE:
+        if (
+            cell.mapping is not None
+            and sys.platform == "linux"
+            and cell.nbytes > _MAX_POISONED_BYTES
+        ):
             cell.mapping.madvise(mmap.MADV_DONTNEED)
             cell.data[: 64 * KiB] = cell.data[-64 * KiB :] = POISON
         else:
@@ -116,12 +122,12 @@ class Heap:
         return None
 
     def _carve(self, size: int) -> Cell:
-        if size > _SHARES_A_SLAB:
+        if size > _MAX_SLAB_BLOCK_BYTES:
             mapping = map_private(size)
             cell = Cell(np.frombuffer(mapping, np.uint8), mapping)
         else:
             if self._slab.size < size:
-                self._slab = np.frombuffer(map_private(_SLAB), np.uint8)
+                self._slab = np.frombuffer(map_private(_SLAB_BYTES), np.uint8)
             cell, self._slab = Cell(self._slab[:size], None), self._slab[size:]
         cell.data[: 64 * KiB] = POISON  # New memory is not zeroed.
         self.cells[cell.ptr] = cell

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from memotable.concurrency.interrupts import is_interrupt
 from memotable.cuda.backends import get_backend
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import ManagedResource, Resource, chain, is_ours
+from memotable.cuda.resource import ManagedResource, Resource, chain, is_ours
 from memotable.errors import ForeignPointerError
 
 T = TypeVar("T")

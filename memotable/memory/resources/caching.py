@@ -6,8 +6,8 @@ from memotable.concurrency.cleanup import warn_of_leak
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Event
+from memotable.cuda.resource import Resource
 from memotable.memory.allocation import Allocation
 from memotable.memory.recycling import best_fits
 from memotable.memory.resources.base import (
@@ -24,12 +24,12 @@ _MAX_BLOCKS = 1024  # Every request looks through all the idle blocks of its con
 
 
 @dataclass(eq=False, slots=True)
-class _Idle:
+class _IdleBlock:
     context: Context
     ptr: int
     nbytes: int
-    stream: int  # This is an id, because handles are reused.
-    prompt: bool  # That stream is our own, which is never held up.
+    stream_id: int  # This is an id, because handles are reused.
+    on_own_stream: bool  # That stream is our own, which is never held up.
     event: Event  # This follows the last work on the block.
 
 
@@ -55,10 +55,9 @@ class CachingResource(OnBackend):
         self.upstream = check_resource(upstream)
         super().__init__(backend or backend_under(upstream))
         self._max_idle = parse_size(max_idle, "max_idle")
-        self._live_blocks: LiveBlocks[tuple[int, int]] = LiveBlocks(
-            self
-        )  # context ids and sizes, by pointer
-        self._idle: dict[_Idle, None] = {}  # oldest first
+        # Each block's context id and size, by pointer.
+        self._live_blocks: LiveBlocks[tuple[int, int]] = LiveBlocks(self)
+        self._idle: dict[_IdleBlock, None] = {}  # oldest first
         reaper.finalize(self, _release_all, (upstream, self._idle))
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
@@ -74,10 +73,10 @@ class CachingResource(OnBackend):
         nbytes, context = check_size(nbytes) or 1, self._context()
         context.device.resources.add(self)
         self._drop_dead()
-        ident = context.driver.stream_id(stream)
+        stream_id = context.driver.stream_id(stream)
         fitting = best_fits(self._idle_in(context), nbytes)
-        fitting.sort(key=lambda block: block.stream != ident)
-        if (block := self._claim(fitting, stream, ident)) is not None:
+        fitting.sort(key=lambda block: block.stream_id != stream_id)
+        if (block := self._claim(fitting, stream, stream_id)) is not None:
             ptr, nbytes = block.ptr, block.nbytes
             context.spare_events += (block.event,)
         else:
@@ -90,15 +89,15 @@ class CachingResource(OnBackend):
         self._live_blocks.out[ptr] = context.id, nbytes
         return ptr
 
-    def _idle_in(self, context: Context) -> list[_Idle]:
+    def _idle_in(self, context: Context) -> list[_IdleBlock]:
         return [block for block in list(self._idle) if block.context is context]
 
-    def _claim(self, blocks: list[_Idle], stream: int, ident: int) -> _Idle | None:
+    def _claim(self, blocks: list[_IdleBlock], stream: int, stream_id: int) -> _IdleBlock | None:
         """Take the first block that `stream` can have without waiting for a user's other work."""
         for block in blocks:
             driver = block.context.driver
-            if block.stream != ident and not driver.event_done(block.event):
-                if not block.prompt:
+            if block.stream_id != stream_id and not driver.event_done(block.event):
+                if not block.on_own_stream:
                     continue
                 driver.wait_event(stream, block.event)
             if block in self._idle:  # Another thread may have been quicker.
@@ -118,10 +117,10 @@ class CachingResource(OnBackend):
             ForeignPointerError: `ptr` is not this resource's, or has been freed already.
         """
         context, size = self._context(), self._live_blocks.look_up(ptr, ptr)[1]
-        ident, room = context.driver.stream_id(stream), self._max_idle.of(context.device.total)
-        if size <= room and self._shrink(context, room - size, stream, ident):
-            prompt = stream == context.stream.handle
-            block = _Idle(context, ptr, size, ident, prompt, context.mark(stream))
+        stream_id, room = context.driver.stream_id(stream), self._max_idle.of(context.device.total)
+        if size <= room and self._shrink(context, room - size, stream, stream_id):
+            on_own_stream = stream == context.stream.handle
+            block = _IdleBlock(context, ptr, size, stream_id, on_own_stream, context.mark(stream))
             self._live_blocks.take(ptr, ptr)
             self._idle[block] = None
             return
@@ -133,13 +132,13 @@ class CachingResource(OnBackend):
                 self._live_blocks.out[ptr] = record
             raise
 
-    def _shrink(self, context: Context, keep: int, stream: int, ident: int) -> bool:
+    def _shrink(self, context: Context, keep: int, stream: int, stream_id: int) -> bool:
         """Give idle blocks back until `keep` bytes are left. False if too many are busy."""
         while True:
             idle = self._idle_in(context)
             if sum(block.nbytes for block in idle) <= keep and len(idle) < _MAX_BLOCKS:
                 return True
-            if (block := self._claim(idle, stream, ident)) is None:
+            if (block := self._claim(idle, stream, stream_id)) is None:
                 return False
             try:
                 self.upstream.deallocate(block.ptr, block.nbytes, stream)
@@ -183,7 +182,7 @@ class CachingResource(OnBackend):
             self._live_blocks.out.pop(ptr, None)
 
 
-def _release(upstream: Resource, idle: dict[_Idle, None], blocks: list[_Idle]) -> None:
+def _release(upstream: Resource, idle: dict[_IdleBlock, None], blocks: list[_IdleBlock]) -> None:
     """Have the reaper free each block under its context, when its work is done."""
     for block in blocks:
         allocation = Allocation(block.context, None, 0, 0, block.context.stream)
@@ -194,6 +193,6 @@ def _release(upstream: Resource, idle: dict[_Idle, None], blocks: list[_Idle]) -
         allocation.retire()
 
 
-def _release_all(remains: tuple[Resource, dict[_Idle, None]]) -> None:
+def _release_all(remains: tuple[Resource, dict[_IdleBlock, None]]) -> None:
     upstream, idle = remains
     _release(upstream, idle, list(idle))

@@ -9,9 +9,9 @@ from memotable.concurrency.cleanup import leaked, warn_from_cleanup
 from memotable.concurrency.locks import short_lock
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Driver, Pool, Stream
 from memotable.cuda.framework import Cap
+from memotable.cuda.resource import Resource
 from memotable.errors import BackendError
 from memotable.memory.resources.base import LiveBlocks, OnBackend, check_size
 from memotable.sizes import parse_size
@@ -135,7 +135,7 @@ class PoolResource(OnBackend):
         self._live_blocks: LiveBlocks[None] = LiveBlocks(self)
         self._lock = short_lock()
         self._pools: dict[int, Pool] = {}  # by device
-        self._settlings: dict[int, _Settling] = {}  # by device
+        self._delayed_trims: dict[int, _Settling] = {}  # by device
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
         """Return a pointer from the current device's pool, for work queued on `stream`.
@@ -159,12 +159,12 @@ class PoolResource(OnBackend):
                 context.device.resources.add(self)
                 # The finalizer must not hold the driver, which holds the default pool.
                 reaper.finalize(self, _release_pools, (weakref.ref(context.driver), self._pools))
-                self._settlings[context.device.ordinal] = self._new_settling(context)
+                self._delayed_trims[context.device.ordinal] = self._new_delayed_trim(context)
                 keep = self._keep.of(context.device.total)
                 self._pools[context.device.ordinal] = context.driver.create_pool(keep)
             return self._pools[context.device.ordinal]
 
-    def _new_settling(self, context: Context) -> _Settling:
+    def _new_delayed_trim(self, context: Context) -> _Settling:
         return _Settling(context)
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
@@ -180,8 +180,8 @@ class PoolResource(OnBackend):
         """
         context = self._context()
         # The daemon must not touch any other context.
-        if context.primary and (settling := self._settlings.get(context.device.ordinal)):
-            settling.note_free(context)
+        if context.primary and (delayed_trim := self._delayed_trims.get(context.device.ordinal)):
+            delayed_trim.note_free(context)
         self._live_blocks.take(ptr, ptr)
         try:
             context.driver.pool_free(ptr, stream)
@@ -225,7 +225,7 @@ def _release_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]])
 class DefaultPool(PoolResource):
     """Trims itself when things go quiet, because other processes cannot take its idle memory."""
 
-    def _new_settling(self, context: Context) -> _Settling:
+    def _new_delayed_trim(self, context: Context) -> _Settling:
         return _Settling(context, self.trim)
 
     def handle(self, context: Context) -> Pool:

@@ -1,8 +1,8 @@
 """An adaptor that counts, and can cap, what passes through it."""
 
 from memotable.cuda.backends import get_backend
-from memotable.cuda.device import ManagedResource, Resource
 from memotable.cuda.framework import Cap
+from memotable.cuda.resource import ManagedResource, Resource
 from memotable.errors import OutOfMemoryError
 from memotable.memory.resources.base import (
     LiveBlocks,

@@ -9,8 +9,8 @@ from memotable.concurrency.interrupts import Guard
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.backends import get_backend
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
+from memotable.cuda.resource import Resource
 from memotable.errors import MemoTableError
 from memotable.memory import stages
 from memotable.memory.block import Block, State
