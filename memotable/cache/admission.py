@@ -18,11 +18,14 @@ _MAX_TRIES = 64  # Other threads can take the room that one try has made.
 
 
 class ContendedError(OutOfMemoryError):
-    """Two threads would wait for each other. This one must let go of its entry, and try again."""
+    """Two threads would wait for each other's room. The caller must unlock its entry and retry."""
 
 
 def reserve(lru: DeviceLRU, extent: Extent, nbytes: int, needed: bool) -> bool:
-    """Count `nbytes` for a new extent. One that is not `needed` may be turned away."""
+    """Charge `nbytes` for a new extent, evicting if need be, and return whether there was room.
+
+    The call cannot be answered without a `needed` extent, so that raises OutOfMemoryError instead.
+    """
     context = extent.entry.context
     cap = lru.cap(context) if lru.table.caps else UNBOUNDED
     warm = nbytes <= lru.room_under(cap) or lru.may_displace(extent)
@@ -50,7 +53,8 @@ def reserve(lru: DeviceLRU, extent: Extent, nbytes: int, needed: bool) -> bool:
             context.backend.sweep()
         elif _await_others(lru, extent.entry):
             collected = False
-        elif lru.in_use_bytes() + nbytes > limit:  # It is so even with nobody else at work.
+        # No other thread's work explains the lack of room.
+        elif lru.in_use_bytes() + nbytes > limit:
             break
         if lru.claim(extent, nbytes, limit, warm):
             reaper.drain()  # What was evicted should be free before more is taken.
@@ -72,6 +76,7 @@ def _await_others(lru: DeviceLRU, own: Entry) -> bool:
 
 
 def _await_each(lru: DeviceLRU, entries: set[Entry], own: Entry) -> bool:
+    """Wait for a busy entry. This loop must stay out of the caller's `try`."""
     return may_wait_for(Rank.ENTRY) and any(_await(lru, entry, own) for entry in entries)
 
 
@@ -84,7 +89,10 @@ def _await(lru: DeviceLRU, entry: Entry, own: Entry) -> bool:
 
 
 def _leave_room(lru: DeviceLRU, context: Context, nbytes: int, needed: bool) -> bool:
-    """With no limit, idle extents get half the device at most, and leave a tenth of it free."""
+    """Make room in a table with no limit, and return whether the new extent may be kept.
+
+    Idle extents get half the device at most, and leave a tenth of it free.
+    """
     device, half = lru.device, lru.device.total // 2
     if nbytes > half and not needed:
         return False
@@ -111,7 +119,7 @@ def _leave_room(lru: DeviceLRU, context: Context, nbytes: int, needed: bool) -> 
 
 
 def _unlimited_lrus(lru: DeviceLRU) -> list[DeviceLRU]:
-    """A table with a limit has been given its room, and yields only to a failed allocation."""
+    """The device's tables that have no limit. The others yield only to a failed allocation."""
     return [c for c in lru.device.caches if isinstance(c, DeviceLRU) and c.limit is None]
 
 
@@ -119,7 +127,7 @@ def shortfall(lru: DeviceLRU, context: Context, nbytes: int) -> int:
     """How much of the device's last tenth a new extent would take."""
     device = lru.device
     missing = device.total // 10 + nbytes - device.note_free(context.driver.mem_info()[0])
-    # Other libraries can take what is idle in our pools, and soon what is pending.
+    # Idle pool memory and pending frees count as free, since other libraries can soon take them.
     if missing > 0:
         missing -= device.pool.idle_bytes if device.pool is not None else 0
         missing -= sum(block.nbytes for block in list(device.pending))

@@ -24,7 +24,7 @@ class DeviceBuffer:
     ) -> None:
         self._context = context
         self._framework = framework = context.framework
-        self._ready = context.mark(stream.handle)  # This stays valid when the stream has gone.
+        self._ready = context.mark(stream.handle)  # An event, which outlives the stream.
         self._array = array
         self._drop: Callable[[], object] | None = drop
         self._ptr = framework.inspect(array).ptr if array.size else 0

@@ -38,7 +38,7 @@ def ask(
     stream: Stream,
     mode: str,
 ) -> Answer:
-    """For `PRESENCE` the result is True or None."""
+    """Answer an explicit call for the array `a`. For `PRESENCE` the result is True or None."""
     owner: object
     bounds: Span | None
     if type(a) is np.ndarray and (dtype is None or not a.dtype.hasobject):
@@ -59,7 +59,7 @@ def ask(
         layout = plan.layout
     else:
         store.check_open()
-        # An emulated device array is an ndarray too, but never has a record.
+        # An emulated device array is an ndarray too, but is never a known owner.
         if owner_ref is None and (array := context.framework.on_device(host)) is not None:
             return _from_device_array(store, context, kind, array, dtype, order, stream), *_NO_ENTRY
         layout = Layout(host, frozen(target_dtype(host, dtype)), target_order(host, order))
@@ -99,6 +99,7 @@ def _remember(
     source: Any,
     *arguments: Any,
 ) -> None:
+    """Keep `plan` under `key`, with the objects whose ids are in that key."""
     if plan is not None:
         plan.layout, plan.arguments = layout, (source, *arguments)
         # The fields of a structured dtype can be renamed in place, which the key would not show.
@@ -111,7 +112,9 @@ def _is_whole(start: int, layout: Layout, bounds: Span) -> bool:
 
 
 class Filled(NamedTuple):
-    sent: int  # In bytes. The gaps of a strided view can make these more than were asked for.
+    """What `fill` or `fill_bytes` has done."""
+
+    sent: int  # Bytes uploaded. A strided view's gaps can make this more than was asked for.
     changed: int = 0  # This many bytes of the host had changed since they were last sent.
     cached: bool = True
 

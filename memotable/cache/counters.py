@@ -1,4 +1,4 @@
-"""A table's running totals. Every run loads this as it starts, so it imports nothing."""
+"""A table's running totals. This imports nothing, since `memotable run` loads it at start-up."""
 
 
 class Counters:
@@ -7,5 +7,5 @@ class Counters:
     def __init__(self) -> None:
         self.hits = self.misses = self.refreshes = self.evictions = self.entries = 0
         self.peak = self.uploaded = self.downloaded = self.hashed = 0
-        self.held = 0  # This copy of the entries' bytes is for other processes to read.
-        self.saved = 0  # The gaps of a strided view count against this when they are sent.
+        self.held = 0  # A copy of `DeviceLRU.nbytes`, for other processes to read.
+        self.saved = 0  # Bytes asked for minus bytes sent. A strided view's gaps can lower it.

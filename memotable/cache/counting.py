@@ -18,7 +18,7 @@ def count_hit(store: Store, entry: Entry, nbytes: int, used: Extent | None) -> N
         monitor.hashed = 0
         if used is not None:
             lru.touch(used)
-        elif lru.nbytes > counters.peak:  # It may have derived a result.
+        elif lru.nbytes > counters.peak:  # The hit may have made a derived result.
             counters.peak = lru.nbytes
     entry.hits += 1
     entry.was_hit = True

@@ -1,7 +1,8 @@
-"""An entry's record of the shared results that could not be windows. The caller holds its lock.
+"""Derived results: shared arrays that had to be copied out of an entry, as they cannot be windows.
 
-Each is reused, and counts against the limit if it found room, for as long as it lives. Making one
-again takes only a copy on the device, so idle ones are let go as new ones come.
+Each is reused while it lives, and counts against the limit if it found room. Making one again takes
+only a copy on the device, so idle ones are released as new ones come. The caller holds the entry's
+lock.
 """
 
 from collections.abc import Hashable
@@ -10,9 +11,7 @@ from memotable.cache.entry import Entry, Extent
 from memotable.cache.lru import DeviceLRU
 from memotable.cache.routes import Route
 
-_CHECKS_PER_INSERT = (
-    3  # Each new result has this many older ones looked at, so that the cost is constant.
-)
+_CHECKS_PER_INSERT = 3  # Each new result checks this many older ones, at a constant cost.
 
 
 def _key(route: Route) -> Hashable:
@@ -20,7 +19,7 @@ def _key(route: Route) -> Hashable:
 
 
 def find(entry: Entry, route: Route) -> Extent | None:
-    """An earlier result that is still current. Unless it is counted, it may have been freed."""
+    """An earlier result that is still current. If it is not charged, it may have been freed."""
     extent = (entry.derived or {}).get(_key(route))
     return extent if extent and extent.generation == entry.monitor.generation else None
 
@@ -36,7 +35,7 @@ def keep(lru: DeviceLRU, entry: Entry, route: Route, extent: Extent) -> None:
             entry.release(older)
         else:
             known[key] = older
-    # If its source is not all valid, no later change to the generation could tell that it is stale.
+    # A result of a source that is not all valid could go stale without a new generation.
     is_traceable = not extent.nbytes or entry.monitor.valid.covers(route.span)
     extent.generation = entry.monitor.generation if is_traceable else -1
     known[_key(route)] = extent

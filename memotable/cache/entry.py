@@ -60,17 +60,16 @@ NEW, LIVE, DROPPED = EntryState  # A global is quicker to reach than a member.
 
 
 class Loan:
-    """The cells of an extent that others may have written to: see loans.py."""
+    """The cells of an extent that others may have written to. A cell is 64 KiB: see loans.py."""
 
     __slots__ = ("baseline_ptr", "cells", "is_permanent", "latest_ptr")
 
     def __init__(self, is_permanent: bool) -> None:
-        self.cells = RangeSet()  # These are their numbers.
-        self.is_permanent = (
-            is_permanent  # The memory was inserted, so its first owner can still reach it.
-        )
-        # These are the addresses of the cells' fingerprints when they were lent, and at the last
-        # check. They are 0 if the driver can take none.
+        self.cells = RangeSet()  # Cell numbers, counted from the extent's start.
+        # True for inserted memory, which the user's own array can still reach.
+        self.is_permanent = is_permanent
+        # Host addresses of the cells' fingerprints: as they were lent, and at the latest check.
+        # Both are 0 if the driver can take no fingerprints.
         self.baseline_ptr = self.latest_ptr = 0
 
 
@@ -97,12 +96,12 @@ class Extent:
     def __init__(self, entry: "Entry", span: Span) -> None:
         self.entry = entry
         self.start, self.stop = span  # The allocation holds this range of the image.
-        self.charged: int | None = None  # The bytes that the budget counts for it, while it does.
-        # Only a derived result has this: the monitor's generation that it was made from.
+        self.charged: int | None = None  # Bytes counted against the limit, or None if not counted.
+        # For a derived result, the monitor's generation that it was made from. Otherwise None.
         self.generation: int | None = None
         self.last_use = time.monotonic()
         self.loan: Loan | None = None
-        # The leases by the range that they cover. None while only the whole has been lent.
+        # Each window's lease, by the range that it covers. None if no part has been lent alone.
         self.windows: dict[Span, weakref.ref[Any]] | None = None
 
     @property
@@ -116,7 +115,7 @@ class Extent:
 
     @property
     def block(self) -> Block | None:
-        """None while it waits for its memory."""
+        """The extent's block, or None until it has been allocated."""
         return self.allocation.block if hasattr(self, "allocation") else None
 
     @property
@@ -132,7 +131,7 @@ class Extent:
         return max(self.nbytes - sum([old.charged or 0 for old in replaced]), 0)
 
     def lease(self) -> object:
-        """What the arrays over it keep alive, or None if there are none."""
+        """The object that the extent's arrays keep alive, or None if there are no arrays."""
         return self.allocation.lease() if hasattr(self, "allocation") else None
 
     def retire(self) -> None:
@@ -182,21 +181,21 @@ class Entry:
         self.monitor = monitor
         self.lock = new_lock()
         self.state = NEW
-        # None while nobody is at work. Otherwise the extents over this range must not be evicted,
-        # not even by a finalizer on the thread that holds the lock.
+        # None unless a call is working on the entry. The extents over this range must not be
+        # evicted, not even by a finalizer on the thread that holds the lock.
         self.busy_range: Span | None = None
         # Which extent serves each range. A newer extent can take over a part of an older one.
         self.extents: RangeMap[Extent] = RangeMap()
-        self.owned: dict[Extent, None] = {}  # All that the budget counts for this entry.
+        self.owned: dict[Extent, None] = {}  # All its extents, with those of derived results.
         self.derived: dict[Hashable, Extent] | None = None  # See derived.py.
-        self.written: tuple[Span, ...] = ()  # We wrote these addresses. The table's lock guards it.
-        self.has_unchecked_copies = (
-            False  # Under trust, lent bytes have been copied within it: see loans.py.
-        )
-        self.float_errors: frozenset[str] = frozenset()  # Its casts have met these.
+        # Host addresses that memotable has written since the last check.
+        self.written: tuple[Span, ...] = ()
+        # True once validate="trust" has copied lent bytes unchecked: see `loans.check_source`.
+        self.has_unchecked_copies = False
+        self.float_errors: frozenset[str] = frozenset()  # The floating-point errors of its casts.
         self.is_explicit = False  # An explicit call has used it, so it does not expire.
         # The rest is for reports.
-        self.layout = layout  # That of the last upload, as is `site`.
+        self.layout = layout  # The last upload's layout.
         self.site: Site = None
         self.was_hit = False  # The last upload has been hit.
         self.hits = 0
@@ -210,11 +209,11 @@ class Entry:
         self.owner = nobody
 
     def set_busy(self, span: Span = EVERYTHING) -> None:
-        """With the lock: say that work is going on, and which range it must be able to rely on."""
+        """With the lock: mark the entry as being worked on, and protect `span` from eviction."""
         self.busy_range = span
 
     def is_busy_with(self, extent: Extent) -> bool:
-        """To any thread but the one at work, an entry is busy with all its extents."""
+        """Whether a call relies on `extent` now. Seen from other threads, it relies on them all."""
         if (span := self.busy_range) is None:
             return False
         if span is EVERYTHING or not is_held_here(self.lock):
@@ -224,7 +223,7 @@ class Entry:
         return overlap(span, (extent.start, extent.stop))
 
     def note_written(self, addresses: Span) -> None:
-        """With the table's lock: memotable has written host memory, so even trust must look."""
+        """With the table's lock: note that memotable wrote host memory. Even "trust" resends it."""
         written = (*self.written, addresses)
         if len(written) > _MAX_WRITTEN_RANGES:
             written = ((min(written)[0], max(stop for _, stop in written)),)
@@ -238,6 +237,7 @@ class Entry:
         self.release(extent)
 
     def served_by(self, extent: Extent) -> list[Span]:
+        """The ranges of `extent` that no newer extent has taken over."""
         items = self.extents.overlapping((extent.start, extent.stop))
         return [(start, stop) for start, stop, server in items if server is extent]
 
@@ -282,7 +282,7 @@ class Entry:
         return True
 
     def dispose(self) -> bool:
-        """Let the memory and the watch go. False if someone is at work, who calls this again."""
+        """Release the memory and the watch. Return False if a call is at work: it will do this."""
         if not take(self.lock):
             return False
         try:

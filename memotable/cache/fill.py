@@ -37,7 +37,10 @@ def stream_for(context: Context, nbytes: int, stream: Stream) -> Stream:
 def allocate(
     store: Store, extent: Extent, growth: int, stream: Stream, needed: bool, lendable: bool
 ) -> bool:
-    """Count a new extent for `growth` bytes, and get its memory. Only a `needed` one raises."""
+    """Charge `growth` bytes for a new extent and allocate it. Return whether there was room.
+
+    A `needed` extent raises OutOfMemoryError instead. A `lendable` one is about to have a window.
+    """
     entry, context = extent.entry, extent.entry.context
     entry.owned[extent] = None
     try:
@@ -57,7 +60,7 @@ def allocate(
 
 
 class RangeUpdate:
-    """One call's work on one range. The caller holds the entry's lock."""
+    """One call's update of one range of an entry. The caller holds the entry's lock."""
 
     __slots__ = ("_entry", "_mode", "_span", "_store", "_stream", "missing", "reused", "sent_bytes")
 
@@ -76,7 +79,7 @@ class RangeUpdate:
         self._stream = stream
         self._mode = mode
         self.missing = missing  # The ranges of `span` that the device does not hold yet.
-        self.reused = False  # The caller has seen these bytes before, so they are worth a watch.
+        self.reused = False  # The bytes are likely to be asked for again, so are worth a watch.
         self.sent_bytes = 0
 
     def as_window(self, needed: bool) -> Extent | None:
@@ -94,7 +97,7 @@ class RangeUpdate:
         return self._relocate(span, needed, lendable=True)
 
     def in_parts(self, join: bool) -> None:
-        """Update what there is room for. With `join`, one extent is better than two."""
+        """Update as much of the range as there is room for. With `join`, aim for one extent."""
         span, extents = self._span, self._entry.extents
         parts = extents.within(span)
         pieces = len(parts) + len(extents.gaps(span))
@@ -118,7 +121,7 @@ class RangeUpdate:
         return gap[1] - gap[0] >= _SMALL_RANGE_BYTES or len(self._entry.extents) < _MAX_EXTENTS
 
     def _update(self, span: Span) -> None:
-        """Update a range of one extent. That is looked up afresh, as any move can replace it."""
+        """Update a range of one extent. That extent is looked up afresh, as a move replaces it."""
         extents = self._entry.extents
         [(_, _, extent)] = extents.overlapping(span)
         if not self._patch(extent, span):
@@ -133,7 +136,7 @@ class RangeUpdate:
         return 8 * doubled <= high - low
 
     def _hull(self, parts: list[tuple[int, int, Extent]]) -> Span | None:
-        """The range with all of its extents, unless that is far more. A gather needs one extent."""
+        """The range widened to its extents' ends, or None if that more than doubles it."""
         low, high = self._span
         start = min(low, *(extent.start for *_, extent in parts))
         stop = max(high, *(extent.stop for *_, extent in parts))
@@ -155,7 +158,7 @@ class RangeUpdate:
         return clip(round_out((min(lent)[0], max(stop for _, stop in lent)), itemsize), span)
 
     def _patch(self, extent: Extent, span: Span) -> bool:
-        """Send what is missing of `span` in place, unless somebody could tell."""
+        """Send the stale parts of `span` in place. Return False if a user could see the change."""
         if not (stale := self._stale(span)):
             return True
         lent = merge(lent_ranges(extent))

@@ -1,6 +1,6 @@
 """The first upload of a whole array, in one straight line.
 
-It does exactly what a `Request` would, whose generality would double the time for a small array.
+This does exactly what a `Request` would, in half the time for a small array.
 """
 
 from memotable.cache import loans
@@ -38,12 +38,10 @@ def first_upload(
         if allocate(store, extent, nbytes, fill_stream, needed=not ptr, lendable=not ptr):
             allocation = extent.allocation
             entry.extents.append((0, nbytes, extent))
-            plan = monitor.plan_first(
-                span, mode, kind not in FOR_A_LIBRARY, fill_stream is not stream
-            )
-            digests = allocation.write(
-                fill_stream, stager.send, context, plan, allocation.ptr, fill_stream
-            )
+            is_fresh = kind not in FOR_A_LIBRARY
+            plan = monitor.plan_first(span, mode, is_fresh, fill_stream is not stream)
+            send = stager.send, context, plan, allocation.ptr, fill_stream
+            digests = allocation.write(fill_stream, *send)
             monitor.commit(plan, digests)
             if ptr:
                 copy_part(extent, span, ptr, stream)

@@ -1,8 +1,8 @@
 """How the idle entries of a table with `gives_way` make room for others.
 
 Their memory is listed with the interposer, which frees it for any allocator in this process. The
-daemon thread does the rest: it books those losses, lets the hook's unused entries go, and looks at
-the device's free memory, since the allocations of other processes cannot be seen.
+daemon thread does the rest: it drops the extents that were freed so, evicts the hook's unused
+entries, and polls the device's free memory, since other processes' allocations cannot be seen.
 """
 
 import time
@@ -29,22 +29,22 @@ _MIN_FREE_SHARE, _TARGET_FREE_SHARE = 1 / 20, 1 / 10
 
 
 class GivingWay:
-    """One table's part in one primary context. It is a task of the reaper's."""
+    """The reaper's periodic task for one table in one primary context."""
 
     def __init__(self, context: Context, lru: DeviceLRU) -> None:
         self.context = context
         self._lru = lru
         self._due = time.monotonic() + _PERIOD_S
-        self._known_freed_bytes = 0  # What the interposer had freed when no lost extent was left.
+        self._known_freed_bytes = 0  # The interposer's total when `forget_lost` last caught up.
 
     def allocate(
         self, resource: Resource, nbytes: int, stream: Stream, needed: bool, lendable: bool
     ) -> Allocation:
-        """Memory for a new extent. One that is `lendable` is listed only after its loan."""
+        """Allocate a new extent. A `lendable` one is listed only once its arrays are gone."""
         context, lru = self.context, self._lru
         if not reaper.is_postponed(self):
             reaper.submit(self)
-        # For a table with no limit, the budget has seen to this.
+        # For a table with no limit, `admission.reserve` has made this check.
         if not needed and lru.limit is not None and shortfall(lru, context, nbytes) > 0:
             raise OutOfMemoryError("a new entry would leave less than a tenth of the device free")
         if not (nbytes and isinstance(resource, DefaultPool) and context.driver.lists_idle()):
@@ -65,7 +65,10 @@ class GivingWay:
             self._known_freed_bytes = freed
 
     def look(self) -> None:
-        """The daemon's round. The context must be current, in relaxed mode."""
+        """One round: evict lost and expired extents, and more if the device is nearly full.
+
+        The context must be current, in relaxed capture mode.
+        """
         self.forget_lost()
         lru, device, deadline = self._lru, self.context.device, time.monotonic() - _EXPIRY_S
         before = lru.nbytes
@@ -111,10 +114,14 @@ def release_hook_entries(backend: Backend, lru: DeviceLRU) -> None:
     if (added := lru.extents_added) == lru.added_at_last_release:
         return
     with ignoring(BackendError):  # The program's own calls will report a broken context.
-        contexts = [c for c in list(backend.contexts.values()) if c.device is lru.device]
-        released = [_release_in(c, lru) for c in contexts if c.check_alive()]
-        if all(released):
+        if _release_on_device(backend, lru):
             lru.added_at_last_release = added
+
+
+def _release_on_device(backend: Backend, lru: DeviceLRU) -> bool:
+    contexts = [c for c in list(backend.contexts.values()) if c.device is lru.device]
+    released = [_release_in(c, lru) for c in contexts if c.check_alive()]
+    return all(released)
 
 
 def _release_in(context: Context, lru: DeviceLRU) -> bool:

@@ -25,7 +25,7 @@ from memotable.memory.allocation import LostError
 
 
 def new_plan(owner_ref: OwnerRef, context: Context, start: int, nbytes: int) -> HitPlan | None:
-    """A plan for a run of an owner's own bytes. None if those have no entry."""
+    """A plan for a range of an owner's unconverted bytes, or None if those have no entry."""
     low, high = owner_ref.bounds
     entry = owner_ref.entries.get((context.id, Image.of_bytes(low, high)))
     if entry is None or not low <= start < start + nbytes <= high:
@@ -36,7 +36,7 @@ def new_plan(owner_ref: OwnerRef, context: Context, start: int, nbytes: int) -> 
 def plan_for_bytes(
     owner_ref: OwnerRef, context: Context, start: int, nbytes: int
 ) -> HitPlan | None:
-    """As `new_plan`, but it is remembered."""
+    """As `new_plan`, but reuse an earlier call's plan, and keep a new one."""
     key = context.id, start, nbytes
     plan = owner_ref.plans.get(key) if owner_ref.plans else None
     if plan is not None and plan.entry.state is not DROPPED:

@@ -23,7 +23,7 @@ from memotable.memory.resources.sources import DriverResource
 
 
 def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
-    """If this raises, a pointer is still the caller's."""
+    """Make `device` the entry of `a`. If this raises, a raw pointer is still the caller's."""
     context = store.backend.current()
     stream = context.resolve(stream)
     if context.framework.on_device(a) is not None:
@@ -50,7 +50,7 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
             entry.release(extent)
             no_room_messages.append(str(error))
             return JobStatus.RETRY if isinstance(error, ContendedError) else JobStatus.DECLINED
-        store.apply_writes(entry)  # They came before this, and must not undo it later.
+        store.apply_writes(entry)  # Earlier writes must not invalidate the insert later.
         entry.monitor.invalidate(route.span)
         if extent.nbytes:
             entry.monitor.adopt(route.span, store.validate)
@@ -85,7 +85,7 @@ def _reserve(store: Store, extent: Extent, replaced: set[Extent]) -> None:
 
 
 def _is_pointer(device: object) -> bool:
-    """An integer or a CUdeviceptr. Not CuPy's MemoryPointer, whose memory CuPy would free too."""
+    """Whether `device` is an integer or a CUdeviceptr. CuPy would free a MemoryPointer itself."""
     if isinstance(device, bool | float) or hasattr(device, "ptr"):
         return False
     return isinstance(device, np.integer) or (

@@ -1,4 +1,4 @@
-"""What a call asks of the table."""
+"""What a call asks of the table. Every kind but `HOOKED` is an explicit call."""
 
 import enum
 

@@ -55,7 +55,7 @@ def lend(extent: Extent, span: Span, layout: Layout, stream: Stream) -> DeviceAr
 def note_lent(extent: Extent, span: Span, stream: Stream, is_permanent: bool = False) -> None:
     """Note that others can write to `span`, once the work now on `stream` has ended.
 
-    With `is_permanent` they can for as long as the extent lives. This does not wait for the device.
+    A permanent loan lasts as long as the extent. This does not wait for the device.
     """
     extent.allocation.record_stream(stream)
     if span[0] == span[1]:
@@ -105,9 +105,8 @@ def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bo
     driver.call_relaxed(driver.synchronize_stream, stream.handle)
     for first, last in runs:
         offset, nbytes = first * FINGERPRINT_BYTES, (last - first) * FINGERPRINT_BYTES
-        if string_at(loan.baseline_ptr + offset, nbytes) != string_at(
-            loan.latest_ptr + offset, nbytes
-        ):
+        baseline = string_at(loan.baseline_ptr + offset, nbytes)
+        if string_at(loan.latest_ptr + offset, nbytes) != baseline:
             return False
     if is_returned and is_followed:
         for run in runs:
@@ -116,9 +115,9 @@ def is_intact(extent: Extent, spans: Iterable[Span], stream: Stream, reading: bo
 
 
 def check_source(extent: Extent, spans: list[Span], stream: Stream, mode: str) -> None:
-    """Raise DeviceWriteError unless `spans` are fit to stay in the entry, or to be copied within it.
+    """Raise DeviceWriteError if lent bytes in `spans`, which the entry will reuse, have changed.
 
-    Under trust the entry is marked instead, so that a call in another mode starts it afresh.
+    "trust" skips the check and marks the entry, so that a call in another mode starts it afresh.
     """
     if extent.loan is not None and spans:
         if mode == "trust":

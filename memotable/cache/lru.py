@@ -51,11 +51,12 @@ def _first(order: Iterable[T]) -> T | None:
 
 
 class DeviceLRU:
-    """The table's lock guards all of it.
+    """One table's extents on one device, in order of eviction. The table's lock guards it.
 
-    Plain LRU gets no hit from a cycle that does not quite fit. So the ranges that were last evicted
-    are remembered as ghosts. One that comes back displaces the others only if it was used more
-    recently than the oldest of them. Otherwise it stays out, or is the next to go if it is needed.
+    Plain LRU gets no hit from a cycle that does not quite fit. So the addresses of recently evicted
+    ranges are remembered, as *ghosts*. A range that comes back displaces others only if it was used
+    more recently than the oldest of them. Otherwise it stays out, or if the call needs it, it goes
+    in as *cold*. Cold extents are evicted before *warm* ones, and a hit makes an extent warm.
     """
 
     def __init__(self, device: Device, table: Table) -> None:
@@ -64,7 +65,8 @@ class DeviceLRU:
         self.counters = Counters()
         self.nbytes = 0
         self.extents_added = 0
-        self.added_at_last_release = 0  # That count, when `release_hook_entries` last left nothing.
+        # `extents_added` when `release_hook_entries` last succeeded.
+        self.added_at_last_release = 0
         self.forget_lost: Callable[[], None] = lambda: None  # `GivingWay` replaces this.
         self.table = table
         self._lock = table.lock
@@ -75,7 +77,8 @@ class DeviceLRU:
         self._lent: dict[Extent, _LeaseRef] = {}  # These were found to have arrays over them.
         self._lent_bytes = 0
         self._returned: deque[_LeaseRef] = deque()
-        self._touched: set[Extent] = set()  # Only these can be in use without being held.
+        # Recently used. Any extent in use is here or in `_lent`.
+        self._touched: set[Extent] = set()
         self.waiting: set[Entry] = set()  # Their threads are waiting for other entries.
         self._ghosts: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Last use and size.
         self._ghost_bytes = 0
@@ -91,7 +94,7 @@ class DeviceLRU:
     # Order of use
 
     def touch(self, extent: Extent) -> None:
-        """The caller holds the table's lock."""
+        """With the table's lock: make `extent` the most recently used."""
         extent.last_use = time.monotonic()
         if extent in self._warm:
             self._warm.move_to_end(extent)
@@ -103,7 +106,7 @@ class DeviceLRU:
         self._touched.add(extent)
 
     def _set_aside_if_lent(self, extent: Extent) -> bool:
-        """Take an extent with arrays over it out of the order, so that no search meets it again."""
+        """Move an extent that has arrays over it to `_lent`, where searches do not meet it."""
         if (lease := extent.lease()) is None:
             return False
         held = _LeaseRef(lease, self._returned.append)
@@ -119,7 +122,7 @@ class DeviceLRU:
             self._take_back_next()
 
     def _take_back_next(self) -> None:
-        if not self._returned:  # A finalizer or a handler has just emptied it.
+        if not self._returned:  # A finalizer or a signal handler has just emptied the queue.
             return
         held = self._returned[0]
         del self._returned[0]
@@ -144,7 +147,7 @@ class DeviceLRU:
             return self._lent_bytes + busy
 
     def recent_entries(self) -> set[Entry]:
-        """These include every entry that some thread is working on."""
+        """The recently used entries, which include all that some thread is working on."""
         return {extent.entry for extent in list(self._touched)}
 
     def idle_bytes(self) -> int:
@@ -179,7 +182,7 @@ class DeviceLRU:
         return None if extent is None else self._evict(extent)
 
     def extents(self) -> list[Extent]:
-        """All but those that are known to have arrays over them."""
+        """The charged extents, except those that are known to have arrays over them."""
         with self._lock:
             self._take_back_returned()
             return [*self._cold, *self._warm]
@@ -192,7 +195,7 @@ class DeviceLRU:
         return all(extent.charged is None for extent in chosen)
 
     def _evict(self, extent: Extent) -> int | None:
-        """Return the bytes that went, or None if this thread cannot evict at all just now."""
+        """Evict an idle extent and return its bytes, or None if this thread cannot evict now."""
         nbytes = extent.entry.if_unlocked(lambda: self._evict_if_idle(extent))
         if nbytes is None:
             time.sleep(0)  # The lock's holder is about to begin work, or to let go.
@@ -212,7 +215,7 @@ class DeviceLRU:
         self.table.forget_dead_contexts()
 
     def shrink(self, limit: int) -> int:
-        """Evict idle extents until `limit` bytes are left, and return how many went."""
+        """Evict idle extents until `limit` bytes are left, and return how many extents went."""
         count, excess = 0, self.nbytes - limit
         while excess > 0 and (nbytes := self.evict_oldest()) is not None:
             excess -= nbytes
@@ -226,7 +229,7 @@ class DeviceLRU:
         return total // 2 if limit is None else limit.of(total)
 
     def cap(self, context: Context) -> int:
-        """The lowest of the table's caps. They may call a library, so hold no short lock."""
+        """The lowest of the table's caps. They may call a library, so hold no `Rank.SHORT` lock."""
         lowest = UNBOUNDED
         for cap in self.table.caps:
             if (most := cap(context)) is not None and most < lowest:
@@ -283,6 +286,7 @@ class DeviceLRU:
             return nbytes <= self.room_under(cap) and self.claim(extent, nbytes, cap, False)
 
     def claim(self, extent: Extent, nbytes: int, limit: int, warm: bool) -> bool:
+        """Charge `nbytes` for a new extent, and return False if that would exceed `limit`."""
         with self._lock:
             if self.nbytes + nbytes > limit:
                 return False
@@ -311,7 +315,7 @@ class DeviceLRU:
             self._charge(new, new.nbytes)
 
     def unclaim(self, extent: Extent) -> None:
-        """This is safe to repeat."""
+        """Stop counting `extent`. This is safe to repeat."""
         with self._lock:
             self._charge(extent, 0)
             extent.charged = None

@@ -26,22 +26,22 @@ class HitPlan:
 
     # Only `calls.ask` sets these two, since the other callers bring their own device memory.
     layout: Layout
-    arguments: tuple[Any, ...]  # Its key has their ids, which stay theirs while they are here.
+    arguments: tuple[Any, ...]  # Kept alive, because the plan's key holds their ids.
 
     def __init__(self, entry: Entry, route: Route, nbytes: int) -> None:
         self.entry = entry
         self.route = route
-        self.nbytes = nbytes  # Those of the result.
+        self.nbytes = nbytes  # The result's size.
         self.proof = Proof(route.span)
 
 
 class OwnerRef(DeathWatch):
-    """The weak reference to an owner. Ids are reused at once, so a hit checks `owner()` too."""
+    """A weak reference to an owner, with its entries. Ids are reused, so callers check it too."""
 
     __slots__ = ("bounds", "entries", "ident", "packed_cost_bytes", "plans", "unwatch_ref")
 
     bounds: Span  # The addresses that it owned when its entries were made.
-    packed_cost_bytes: int  # What its sparse views have cost, toward caching all that they reach.
+    packed_cost_bytes: int  # What its packed views have sent: see sparse.py.
     ident: int
     entries: dict[tuple[int, Any], Entry]  # By context id and image.
     plans: dict[Hashable, HitPlan] | None  # They all go whenever one of its entries does.
@@ -67,19 +67,20 @@ def new_owner_ref(owner: object, bounds: Span, on_death: Callable[[int], None]) 
 
 
 def _release_pages(entries: dict[Any, Entry], _: object) -> None:
-    """An mmap outlives its arrays, and cannot be resized while a watch splits its mapping.
+    """End a dead owner's watches, since an mmap cannot be resized while a watch splits it.
 
-    The program may resize it at once, so this cannot wait for the reaper.
+    The mmap outlives its arrays and may be resized at once, so this cannot wait for the reaper.
     """
     for entry in list(entries.values()):
         entry.monitor.release_pages()
 
 
 class AddressIndex:
-    """Finds the entries over some addresses without a look at the rest.
+    """Finds the entries over some addresses without scanning all entries.
 
-    Each entry is in one cell of a grid that is at least as wide as the entry. A finalizer can add
-    or remove one after any call, so no call comes between a look at a cell and a change to it.
+    Each entry is in one cell of a grid whose cells are at least as wide as the entry. A finalizer
+    can add or remove an entry after any call, so no call comes between a look at a cell and a
+    change to it.
     """
 
     def __init__(self) -> None:

@@ -62,7 +62,7 @@ class Request:
     )
 
     route: Route
-    _proof: Proof | None  # That of the plan.
+    _proof: Proof | None  # The plan's proof, if the call has a plan.
 
     def __init__(
         self,
@@ -85,17 +85,17 @@ class Request:
         self._bounds = bounds
         self._stream = stream
         self._mode = mode
-        self._ptr = 0  # That of a private result.
-        # The view has an entry on a later route, so the earlier ones serve it only for nothing.
+        self._ptr = 0  # The address of a private result.
+        # If a later route has an entry, this is its image. Earlier routes may then send nothing.
         self._cached_image: Image | None = None
-        self._extra_send_bytes = 0  # What the owner's credit adds to an allowance.
+        self._extra_send_bytes = 0  # See sparse.py.
         self._no_room_message = ""  # Why there is no room for a shared result.
         self.layout = layout
-        self.changed_bytes = 0  # Some entry has found that this many bytes of the host had changed.
-        self.sent_bytes = layout.nbytes  # In bytes.
-        self.is_hit = False  # It was a hit.
+        self.changed_bytes = 0  # Host bytes that were found to have changed.
+        self.sent_bytes = layout.nbytes
+        self.is_hit = False
         self.result: DeviceArray | None = None
-        self.entry: Entry | None = None  # The one that served it.
+        self.entry: Entry | None = None  # The entry that served the call.
 
     def set_destination(self, result: DeviceArray | None, ptr: int) -> None:
         """Give a request for a copy the private array that it is to fill."""
@@ -134,13 +134,12 @@ class Request:
     def _max_send_bytes(self) -> float:
         """The most bytes that may be sent by the current route."""
         elsewhere = self._cached_image is not None and self._cached_image != self.route.image
-        return (
-            self.route.max_send_bytes + self._extra_send_bytes
-            if self._may_upload and not elsewhere
-            else 0
-        )
+        if elsewhere or not self._may_upload:
+            return 0
+        return self.route.max_send_bytes + self._extra_send_bytes
 
     def _routes(self, owner_ref: OwnerRef | None) -> Iterable[Route]:
+        """The routes to try, best first. This also sets how much each may send."""
         lazy_options = routes(self._host, self.layout, self._bounds)
         if owner_ref is None or self.layout.plain:
             return lazy_options
@@ -183,6 +182,7 @@ class Request:
     # Serving the call from one entry, whose lock is held
 
     def _serve(self, entry: Entry) -> JobStatus:
+        """Check the entry, send what it lacks, make the result, and count the call."""
         span, kind = self.route.span, self._kind
         max_send_bytes = self._max_send_bytes
         if entry.has_unchecked_copies and self._mode != "trust":
@@ -249,24 +249,18 @@ class Request:
             if tracing.enabled():
                 self._store.trace("hit", entry, "", self.layout)
         else:
-            count_upload(
-                self._store,
-                entry,
-                self.layout,
-                update.sent_bytes,
-                self.changed_bytes > 0,
-                call_site(),
-            )
+            has_changed = self.changed_bytes > 0
+            count_upload(self._store, entry, self.layout, self.sent_bytes, has_changed, call_site())
         if update.sent_bytes and not refreshed and isinstance(owner_ref := entry.owner, OwnerRef):
             sparse.note_upload(self._store, owner_ref, entry, self.layout, update.sent_bytes)
         return JobStatus.DONE
 
     def _would_hide_errors(self, errors: frozenset[str]) -> bool:
-        """A library's own call must warn as it would have. Ours need only raise."""
+        """Whether the user would miss a cast's errors. A library's own call must warn as well."""
         return float_errors.would_be_missed(errors, warnings_count=self._kind in FOR_A_LIBRARY)
 
     def _check_loans(self, entry: Entry) -> None:
-        """Raise DeviceWriteError if the range, which has just been read, was lent and then written."""
+        """Raise DeviceWriteError if the range that has just been read was written while lent."""
         for start, stop, extent in entry.extents.within(self.route.span):
             if not self._is_intact(extent, (start, stop), reading=True):
                 raise loans.DeviceWriteError(extent)
@@ -275,7 +269,7 @@ class Request:
         return self._mode == "trust" or loans.is_intact(extent, [span], self._stream, reading)
 
     def _repair(self, entry: Entry, extent: Extent) -> JobStatus:
-        """Whoever wrote to an extent keeps it. The entry gets its range from the host again."""
+        """Drop an extent that was written on the device, so that the retry uploads it again."""
         if self._kind is not COPY:
             self.result = None
         self._report_write(extent)
@@ -283,9 +277,9 @@ class Request:
         return JobStatus.RETRY
 
     def _report_write(self, extent: Extent) -> None:
-        if (
-            extent.loan is not None and extent.loan.baseline_ptr
-        ):  # Otherwise it only could not be checked.
+        """Trace a write to lent memory, or raise for it in paranoid mode."""
+        # A loan with no fingerprints fails every check, though no write was seen.
+        if extent.loan is not None and extent.loan.baseline_ptr:
             self._raise_unless(self._mode != "paranoid")
             if tracing.enabled():
                 self._store.trace("spoil", extent.entry, ", written on the device")
@@ -307,11 +301,10 @@ class Request:
         proof = self._proof if self._proof and self._proof.span == span else Proof(span)
         if monitor.recheck(proof, self._mode):
             return []
-        if (
-            max_send_bytes < span[1] - span[0]
-            and total(absent := monitor.valid.gaps(span)) > max_send_bytes
-        ):
-            return absent
+        if max_send_bytes < span[1] - span[0]:
+            absent = monitor.valid.gaps(span)
+            if total(absent) > max_send_bytes:
+                return absent
         read_back = partial(results.read_back, entry, self._stream)
         return monitor.check(span, self._mode, read_back, not self._may_upload)
 
@@ -337,7 +330,7 @@ class Request:
         update.sent_bytes += self.layout.nbytes
 
     def _share(self, entry: Entry, update: RangeUpdate) -> None:
-        """The result is a window of an extent if it can be, and otherwise a derived copy."""
+        """Make a shared result: a window of an extent if possible, and otherwise a derived copy."""
         route = self.route
         if not update.missing and self._share_again(entry):
             return
@@ -350,9 +343,10 @@ class Request:
             raise loans.DeviceWriteError(extent)
 
     def _share_again(self, entry: Entry) -> bool:
+        """Reuse an earlier derived result, and return whether there was one."""
         if (extent := derived.find(entry, self.route)) is None:
             return False
-        # The lease comes first, since one that is not counted goes with its last array.
+        # Hold the lease first, since a result that is not charged is freed with its last array.
         lease = extent.lease()
         if lease is None and extent.charged is None:
             return False
@@ -370,7 +364,7 @@ class Request:
         return True
 
     def _derive(self, entry: Entry, update: RangeUpdate) -> None:
-        """A miss needs room under the limit for its result. A hit is not worth an eviction."""
+        """Copy the view into an extent of its own. Only a miss may evict to make room for that."""
         store, context, stream = self._store, self._context, self._stream
         extent = Extent(entry, whole := (0, self.layout.nbytes))
         extent.generation, entry.owned[extent] = -1, None
@@ -386,7 +380,8 @@ class Request:
             raise
         finally:
             entry.set_busy()
-        self.result = window(extent, whole, self.layout)  # From now on it is not idle.
+        # The window keeps the extent from eviction.
+        self.result = window(extent, whole, self.layout)
         try:
             update.in_parts(join=self.route.gather is not None)
             self._deliver(entry, update, extent.allocation.ptr)

@@ -1,4 +1,4 @@
-"""Making results out of an entry's extents, and checking them. The caller holds its lock."""
+"""Making results out of an entry's extents, and checking them, under the entry's lock."""
 
 import math
 
@@ -73,7 +73,7 @@ def read_back(entry: Entry, stream: Stream, pieces: list[Span]) -> list[bytes]:
             groups.setdefault(parts[0][2], []).append(piece)
     for extent, some in groups.items():
         if not loans.is_intact(extent, some, stream, reading=False):
-            continue  # It no longer shows what was sent.
+            continue  # The device's copy has been written, so it does not show what was sent.
         # Our own stream never waits for the user's work.
         on = context.stream if extent.allocation.is_ready_on(context.stream) else stream
         found.update(zip(some, _digests(extent, some, on), strict=True))

@@ -21,7 +21,7 @@ class Route(NamedTuple):
     span: Span  # The range of the image that the view reaches.
     gather: Gather | None = None  # None if the result is that range as it stands.
     first: int = 0  # The offset in `span` at which the gather starts.
-    # The most bytes that are worth sending to this entry, before the next route is cheaper.
+    # Beyond this many bytes to send, the next route is cheaper.
     max_send_bytes: float = math.inf
 
     @property
@@ -66,7 +66,7 @@ def routes(a: Array, layout: Layout, bounds: Span) -> Iterator[Route]:
 
 
 def direct_route(a: Array, layout: Layout, bounds: Span) -> Route:
-    """The best route whose range is the result as it stands, and that has no allowance."""
+    """The best route that needs no gather, and may send any number of bytes."""
     return next(
         r for r in routes(a, layout, bounds) if not r.gather and r.max_send_bytes == math.inf
     )
@@ -114,7 +114,7 @@ def _packed(
 
 
 def _byte_gather(axes: Axes, itemsize: int) -> Gather | None:
-    """A gather of single bytes, for `widest` to improve. None if they are adjacent already."""
+    """A gather of single bytes, for `widest` to improve. None if the bytes are contiguous."""
     joined = coalesce((*axes, (itemsize, 1)), 1)
     return None if len(joined) == 1 and joined[0][1] == 1 else Gather(joined, "u1", "u1")
 

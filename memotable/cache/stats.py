@@ -1,4 +1,4 @@
-"""A table's counters, and what it learns about call sites that never gain."""
+"""A table's statistics, and the call sites whose uploads are never hit."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from memotable.cache.counters import Counters
 Site: TypeAlias = tuple[CodeType, int] | None
 
 NEW_ARRAY, REWRITTEN, EVICTED = "a new array each time", "rewritten", "evicted"
-NEW_OR_REWRITTEN = "new or rewritten"  # the hook holds no reference by which to tell
+NEW_OR_REWRITTEN = "new or rewritten"  # The hook keeps no reference by which to tell which.
 _MAX_SITES = 1024
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CUPY_CREATION = os.path.join("cupy", "_creation", "from_data.py")
@@ -111,7 +111,7 @@ class Waste:
         row[1] += nbytes
 
     def retract(self, site: Site, cause: str, nbytes: int) -> None:
-        """An upload that was added has turned out to be the first of a repeat."""
+        """Undo an `add`, because that upload has been repeated after all."""
         if (row := self.rows.get((site, cause))) is not None:
             row[:] = row[0] - 1, max(row[1] - nbytes, 0)
             if not row[0]:

@@ -49,7 +49,7 @@ class JobStatus(enum.Enum):
 
 
 class Store:
-    """It is kept alive until it is closed, which the death of its MemoTable also does."""
+    """The state behind one `MemoTable`. It lives until `close`, which the table's death calls."""
 
     def __init__(
         self, backend: Backend, name: str | None, validate: str, resource: Resource | None
@@ -63,7 +63,7 @@ class Store:
         # Each gives the most bytes that the table may now hold on a context's device, or None.
         # They are asked whenever it grows, with that context current, and must not call the table.
         self.caps: list[Callable[[Context], int | None]] = []
-        # With this, what is cached from now on gives way to other allocators.
+        # If True, new extents give way to other allocators: see giving_way.py.
         self.gives_way = False
         self.closed = False
         # This guards the fields below. It is never held across a driver call or an upload.
@@ -98,7 +98,7 @@ class Store:
         return default_resource(context) if self.resource is None else self.resource
 
     def giving_way(self, context: Context) -> GivingWay | None:
-        """None unless entries in this context are to give way."""
+        """The task that makes this context's entries give way, or None if they are not to."""
         if not (self.gives_way and self.resource is None and context.primary):
             return None
         if context.id not in self._giving_way:
@@ -138,7 +138,7 @@ class Store:
     # Finding and adding entries
 
     def find(self, owner: object, bounds: Span) -> OwnerRef | None:
-        """The record of `owner`, after dropping one that is of a dead owner or of other memory."""
+        """The reference to `owner`, if any. One to a dead owner or to other memory is dropped."""
         owner_ref = self.owners.get(id(owner))
         if owner_ref is None or (owner_ref() is owner and owner_ref.bounds == bounds):
             return owner_ref
@@ -164,7 +164,7 @@ class Store:
                 raise
 
     def _register(self, owner_ref: OwnerRef, entry: Entry) -> bool:
-        """False if another call, perhaps a finalizer's, has taken the place of either."""
+        """Make a new entry findable. Return False if another call has replaced it or its owner."""
         ident, key = owner_ref.ident, (entry.context.id, entry.image)
         with self.lock:
             self.check_open()
@@ -231,11 +231,11 @@ class Store:
                 entry.busy_range = None
         finally:
             lock.release()
-            if entry.state is DROPPED:  # Whoever dropped it did not wait for us.
+            if entry.state is DROPPED:  # `drop` does not wait for the lock's holder.
                 entry.dispose()
 
     def count(self, entry: Entry) -> None:
-        """With the table's lock: an entry has been filled."""
+        """With the table's lock: count an entry that has been filled, and make it LIVE."""
         lru = self.lru(entry.context)
         if entry.state is NEW:
             entry.state = LIVE
@@ -277,7 +277,7 @@ class Store:
             raise
 
     def _drop(self, entry: Entry, why: str) -> None:
-        """Each step is safe to repeat."""
+        """The work of `drop`. Each step is safe to repeat."""
         lru, nbytes = self.lru(entry.context), entry.nbytes
         with self.lock:
             self._unlist(entry)  # This is first, or a finalizer would retry the entry for ever.
@@ -300,7 +300,7 @@ class Store:
             self.trace(tag, entry, f", {table} table, {context} context")
 
     def _unlist(self, entry: Entry) -> None:
-        """The last entry takes the owner's record along."""
+        """Make `entry` unfindable. The owner's reference goes with its last entry."""
         if isinstance(owner_ref := entry.owner, OwnerRef):
             key, owner_ref.plans = (entry.context.id, entry.image), None
             if key in owner_ref.entries and owner_ref.entries[key] is entry:
@@ -340,7 +340,7 @@ class Store:
     def discard_range(self, entry: Entry, span: Span, why: str, overlapping: bool) -> None:
         """Drop the derived results, and the extents in `span` or those that overlap it.
 
-        The whole entry goes if it cannot be had at once.
+        If another call is working on the entry, the whole entry is dropped.
         """
 
         def job(entry: Entry) -> JobStatus:

@@ -13,13 +13,13 @@ from memotable.host.layout import Layout
 
 _ALIGNMENT_BYTES = 256  # Every shared result starts at a multiple of this.
 _MAX_EXTENT_TO_WINDOW_RATIO = 16  # An extent lends no window that is over this many times smaller.
-# Windows are leased in this many cells of an extent, which bounds the number of leases. Each is a
-# whole number of the cells that are fingerprinted.
+# A window's lease covers whole steps of its extent, which bounds the number of leases. A step is a
+# whole number of fingerprinted cells.
 _LEASE_STEPS_PER_EXTENT = 64
 
 
 def can_lend(extent: Extent, span: Span) -> bool:
-    """A window must be aligned, and must not keep far more memory alive than it uses."""
+    """Whether `span` can be a window: it is aligned, and keeps little other memory alive."""
     (start, stop), allocation = span, extent.allocation
     aligned = not (allocation.ptr + start - extent.start) % _ALIGNMENT_BYTES
     return aligned and extent.stop - extent.start <= _MAX_EXTENT_TO_WINDOW_RATIO * (stop - start)
@@ -46,7 +46,8 @@ def _lease(extent: Extent, span: Span) -> object:
     stop = span[1] + (extent.start - span[1]) % step
     lease: Any = ref() if (ref := extent.windows.get((start, stop))) is not None else None
     if lease is None:
-        # An ndarray, as the collector must not see it die in a cycle whose finalizers use it.
+        # The collector does not track ndarrays, so this lease outlives the finalizers of a garbage
+        # cycle, which may still use the memory.
         lease = np.empty(1, object)
         lease[0] = extent.allocation.lend()
         extent.windows[start, stop] = weakref.ref(lease)

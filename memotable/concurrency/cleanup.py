@@ -14,7 +14,7 @@ def warn_from_cleanup(message: str) -> None:
         warnings.warn(f"memotable: {message}", RuntimeWarning, stacklevel=2)
     except Exception as error:
         reraise_interrupt(error)
-        import logging  # The package has loaded it, but the start of a run need not.
+        import logging  # Imported late, so that `memotable run` starts without it.
 
         logging.getLogger("memotable").warning("%s", message)
 

@@ -22,7 +22,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
-_CO_VARARGS = 0x04  # This is CO_VARARGS.
+_CO_VARARGS = 0x04  # From `inspect`, which is slow to import.
 
 
 def atomic(function: Callable[..., T], *arguments: object) -> T:
@@ -39,7 +39,7 @@ def is_interrupt(error: BaseException) -> bool:
 
 
 def _frames_of(error: BaseException) -> list[FrameType]:
-    """Importing `traceback` or `inspect` would slow the start and the end of every run."""
+    """An error's frames, outermost first. Importing `traceback` would slow every run."""
     frames, traceback = [], error.__traceback__
     while traceback is not None:
         frames.append(traceback.tb_frame)
@@ -48,7 +48,10 @@ def _frames_of(error: BaseException) -> list[FrameType]:
 
 
 def reraise_interrupt(error: BaseException) -> None:
-    """Start an `except` clause with this if it could catch a handler's error, such as a timeout."""
+    """Re-raise a caught error if it came from a signal handler, as a timeout's may.
+
+    Call this first in any `except` clause that is broad enough to catch such an error.
+    """
     if is_interrupt(error):
         del error  # This frame joins its traceback, and must not close a cycle.
         raise
@@ -63,7 +66,7 @@ def _hidden_interrupt(error: BaseException) -> BaseException | None:
     """The interrupt that was on its way out when a clean-up failed, and raised `error` over it."""
     frames = set(_frames_of(error))
     earlier = error.__context__
-    # One that has got beyond these frames is being handled by a caller.
+    # An earlier error that has left these frames is being handled by a caller.
     while earlier is not None and getattr(earlier.__traceback__, "tb_frame", None) in frames:
         if not isinstance(earlier, GeneratorExit) and is_interrupt(earlier):
             return earlier
@@ -102,7 +105,11 @@ def start_thread(target: Callable[[], object]) -> bool:
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """A handler is passed the frame that it interrupts. It may rebind that, or uninstall itself."""
+    """Whether `frame` is that of a signal handler.
+
+    A handler is passed the frame that it interrupts, and is registered with `signal`. Either sign
+    is enough, since a handler may rebind its argument or uninstall itself.
+    """
     code, values = frame.f_code, frame.f_locals
     count = code.co_argcount + code.co_kwonlyargcount
     extra = values.get(code.co_varnames[count]) if code.co_flags & _CO_VARARGS else ()
@@ -117,9 +124,9 @@ def _is_handler(frame: FrameType) -> bool:
 
 
 class _Closing(io.IOBase):
-    """An `__exit__` in Python can be interrupted before its first line. This one is in C.
+    """A base whose `__exit__` is in C. One in Python can be interrupted before its first line.
 
-    It calls `close`, which subclasses point at a generator that waits inside a `try`.
+    That `__exit__` calls `close`, which subclasses point at a generator that waits inside a `try`.
     """
 
     closed = True  # This keeps IOBase's finalizer from calling `close` too.
@@ -164,6 +171,8 @@ _this_thread = _Thread()
 
 
 class _Innermost(_Closing):
+    """Its `__exit__` closes the calling thread's innermost `Reentrant` scope."""
+
     thread = _this_thread
     close: Any = property(operator.attrgetter("thread.innermost.close"))
 
@@ -172,10 +181,10 @@ class Reentrant:
     """As `Guard`, for an object that many threads enter again and again, in nested order."""
 
     def enter(self) -> Any:
-        """This must be atomic. Its result is passed to `leave`."""
+        """Enter the scope, atomically. The result is passed to `leave`."""
 
     def leave(self, saved: Any) -> None:
-        """This is called again if it raises."""
+        """Leave the scope. If this raises, it is called once more."""
 
     def __enter__(self) -> Self:
         [_] = islice(steps := self._scope(_this_thread.innermost), 1)
@@ -194,7 +203,7 @@ class Reentrant:
         try:
             yield
         finally:
-            # A forked child also closes the visits of other threads, which it must not undo.
+            # A forked child also closes other threads' scopes, and must not leave those.
             if _this_thread.__dict__ is thread:
                 _this_thread.innermost = outer
                 try:

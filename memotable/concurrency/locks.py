@@ -16,11 +16,11 @@ import weakref
 
 from memotable.concurrency.fork import after_fork
 
-_GC_CHECK_PERIOD_S = 0.25  # seconds between looks at whether the collector is stuck
+_GC_CHECK_PERIOD_S = 0.25  # How often `wait_for` checks whether the collector is stuck.
 
 
 class Rank(enum.IntEnum):
-    ENTRY = enum.auto()  # A cached array's, held across a check or an upload. See `new_lock`.
+    ENTRY = enum.auto()  # One entry's, held across a check or an upload. See `new_lock`.
     REAPER = enum.auto()  # Held while deferred work runs.
     COPY = enum.auto()  # An async copy's, held while the host's part of it is done.
     PINS = enum.auto()  # Held across the driver's calls that pin and unpin.
@@ -28,7 +28,7 @@ class Rank(enum.IntEnum):
 
 
 class _SignalSafeLock(_thread.RLock):  # type: ignore[misc]
-    """From Python 3.14, a signal just after an `__enter__` in C skips `__exit__`."""
+    """An RLock for Python 3.14 and later, where a signal after a C `__enter__` skips `__exit__`."""
 
     def __enter__(self) -> bool:  # type: ignore[override]
         [taken] = map(self.acquire, (True,))
@@ -36,7 +36,7 @@ class _SignalSafeLock(_thread.RLock):  # type: ignore[misc]
 
 
 def new_lock() -> "threading.RLock":
-    """An untracked lock: an entry's, of which there are many, or one that nests no other."""
+    """A lock with no recorded rank: for entries, which are many, or one that nests no other."""
     return _SignalSafeLock() if sys.version_info >= (3, 14) else threading.RLock()
 
 
@@ -65,7 +65,10 @@ def is_held_here(lock: "threading.RLock") -> bool:
 
 
 def may_wait_for(rank: Rank) -> bool:
-    """False only in a finalizer or a signal handler that runs under a later lock."""
+    """Whether this thread may wait for a lock of `rank`, because it holds no later one.
+
+    The answer is False only in a finalizer or a signal handler.
+    """
     return not any(map(is_held_here, _locks_after(rank)))
 
 
@@ -96,7 +99,7 @@ class _Cycle:
 
 
 def try_to_collect(generation: int) -> bool:
-    """False if a collection was under way already, since `gc.collect` then returns at once."""
+    """Run a garbage collection. Return False if one was under way already, so none ran."""
     before = gc.get_stats()[generation]["collections"]
     canary = weakref.ref(_Cycle())
     gc.collect(generation)

@@ -27,12 +27,13 @@ from memotable.concurrency.locks import (
     wait_for,
 )
 
-# A program that is busy with memotable does this work in its next call. Waiting that long keeps
-# the daemon from fighting it for the GIL.
+# The daemon waits this long after a wake-up. A program that is busy with memotable does the work in
+# its own next call meanwhile, so the daemon does not compete with it for the GIL.
 _WAKEUP_DELAY_S = 0.02
 _MIN_POLL_S, _MAX_POLL_S = 0.001, 0.02
 
-Callback: TypeAlias = Callable[[Any], object]  # It is bookkeeping, which needs no context.
+# Bookkeeping that needs no CUDA context, unlike a `Task`.
+Callback: TypeAlias = Callable[[Any], object]
 _NO_OP: tuple[Callback, Any] = id, None
 
 
@@ -51,26 +52,28 @@ class Task(Protocol):
     def context(self) -> TaskContext: ...
 
     def advance(self) -> bool:
-        """Do what can be done, under the context. True means that the reaper can let go."""
+        """Do what can be done now, with the context current. Return False to be polled again."""
 
     def abandon(self, error: Exception | None) -> None:
-        """The context is dead (None), or `advance` has raised."""
+        """Give up, because `advance` has raised `error`, or (None) the context has died."""
 
 
 class DeathWatch(weakref.ref[Any]):
-    """A weak reference that queues a chore when its object dies. Dropping it cancels that."""
+    """A weak reference that queues a callback when its object dies, unless it is dropped first."""
 
     __slots__ = ("argument", "callback", "wakeup")
 
     argument: Any
     wakeup: "weakref.ref[Any]"
-    callback: Callback  # This is set last.
+    callback: Callback  # Set last, so a watch that has it is complete.
 
 
 W = TypeVar("W", bound=DeathWatch)
 
 
 class Reaper:
+    """Runs queued callbacks and tasks, on its daemon thread or at the start of a user's call."""
+
     def __init__(self) -> None:
         # While this is not empty, the next memotable call has something to do.
         self.due: deque[tuple[Callback, Any] | DeathWatch] = deque()
@@ -78,30 +81,31 @@ class Reaper:
         self._enqueue = self.due.append
         self._finalizers: dict[int, DeathWatch] = {}
         self._dropped: list[object] = []
-        self._dropping: list[object] = []  # These are let go just after the lock.
+        self._dropping: list[object] = []  # What is being dropped, just after the lock's release.
         self._reset_state()
 
     def _reset_state(self) -> None:
-        # The flags say whether a task has been taken on again since it last began to run.
-        self._polled_by_daemon: dict[
-            Task, bool
-        ] = {}  # The daemon polls these, in primary contexts.
-        self._polled_by_calls: dict[Task, bool] = {}  # Users' calls poll these, in users' contexts.
-        self._postponed: dict[Task, float] = {}  # Nobody polls these until their time.
+        # A task's flag is True if it has been adopted again since it last began to run.
+        self._polled_by_daemon: dict[Task, bool] = {}  # Tasks in primary contexts.
+        self._polled_by_calls: dict[Task, bool] = {}  # Tasks in users' own contexts.
+        self._postponed: dict[Task, float] = {}  # When each is to run again.
         self._running: set[Task] = set()  # A finalizer inside a task may drain again.
         self._depth = 0  # How deeply work is nested under the lock.
-        self._bell: queue.SimpleQueue[object] = queue.SimpleQueue()  # This wakes the daemon.
-        self._urgent_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # This ends its grace.
+        self._bell: queue.SimpleQueue[object] = queue.SimpleQueue()  # Wakes the daemon.
+        # Cuts the daemon's `_WAKEUP_DELAY_S` short.
+        self._urgent_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._wake = self._bell.put
         self._started = self._stopping = False
 
     # Queueing takes no lock and makes no driver call.
 
     def defer(self, callback: Callback, argument: Any) -> None:
-        self.due += ((callback, argument),)  # Unlike `append`, this leaves no gap before the ring.
+        # Unlike `append`, `+=` lets no interrupt come before the wake-up.
+        self.due += ((callback, argument),)
         self._wake(None)
 
     def submit(self, task: Task, urgent: bool = False) -> None:
+        """Queue a task. The daemon takes an `urgent` one without its usual delay."""
         self.defer(self.adopt, task)
         if urgent:
             self._urgent_wakeups.put(None)
@@ -113,7 +117,7 @@ class Reaper:
         argument: Any,
         watch_class: type[W] = DeathWatch,  # type: ignore[assignment]
     ) -> W:
-        """Defer `callback(argument)` when `obj` dies, if the result is still alive then."""
+        """Defer `callback(argument)` when `obj` dies. The caller must keep the watch alive."""
         watch = watch_class(obj, self._enqueue)
         watch.wakeup = weakref.ref(obj, self._wake)
         watch.argument, watch.callback = argument, callback
@@ -124,24 +128,24 @@ class Reaper:
         watch: DeathWatch = self.on_death(obj, callback, argument)
         self._finalizers[id(watch)] = watch
 
-    # These are for chores and tasks, which run under the lock.
+    # For callbacks and tasks, which run under the lock
 
     def adopt(self, task: Task) -> None:
-        """The chore that takes a task on."""
+        """The callback that starts polling a task."""
         (self._polled_by_daemon if task.context.primary else self._polled_by_calls)[task] = True
         # `del x; cuCtxDestroy(c)` would race with a daemon that touched c.
         if task.context.primary or not _this_thread.is_daemon:
             self._advance(task)
 
     def postpone(self, task: Task, until: float) -> None:
-        """Take the task on again at that time. The daemon sleeps meanwhile, and leaves the GIL."""
+        """Run the task again at the time `until`. The daemon does not poll it meanwhile."""
         self._postponed[task] = until
 
     def is_postponed(self, task: Task) -> bool:
         return task in self._postponed
 
     def drop_later(self, obj: object) -> None:
-        """If this thread has the lock, keep `obj` until that ends: it may have a finalizer."""
+        """Keep `obj` until this thread releases the lock, if held: `obj` may have a finalizer."""
         if self._depth and is_held_here(self.lock):
             self._dropped.append(obj)
 
@@ -154,7 +158,7 @@ class Reaper:
     # Doing the work
 
     def catch_up(self) -> None:
-        """For the start of a call: do only new work, and none if someone else is on it."""
+        """Do the new work at the start of a user's call, unless another thread has the lock."""
         self._run(False, self._work, self._polled_by_calls)
 
     def drain(self) -> None:
@@ -162,7 +166,7 @@ class Reaper:
         self.exclusively(lambda: self._work([*self._polled_by_daemon, *self._polled_by_calls]))
 
     def exclusively(self, work: Callable[..., object], *arguments: Any) -> bool:
-        """Run `work` under the lock. Return False, without it, if waiting could deadlock."""
+        """Run `work` under the lock. If waiting could deadlock, skip it and return False."""
         return self._run(True, work, *arguments)
 
     def if_unlocked(self, work: Callable[..., None], *arguments: Any) -> bool:
@@ -205,7 +209,7 @@ class Reaper:
         finally:
             if self._polled_by_calls:
                 self.due += (_NO_OP,)
-        if not self._started:  # No daemon is there to answer the rings.
+        if not self._started:  # With no daemon, the wake-ups would pile up.
             _wait_for_wakeup(self._bell, 0)
 
     def _do_all_due(self) -> None:
@@ -213,7 +217,7 @@ class Reaper:
             self._do_next()
 
     def _do_next(self) -> None:
-        if not self.due:  # A finalizer or a handler has just emptied it.
+        if not self.due:  # A finalizer or a signal handler has just emptied the queue.
             return
         item = self.due[0]
         try:
@@ -261,7 +265,7 @@ class Reaper:
     # The daemon
 
     def start(self) -> None:
-        """Called when a context is first used, because a finalizer cannot start a thread."""
+        """Start the daemon. A context's first use does this, since a finalizer cannot."""
         if not self._started:
             atexit.register(self._stop)
             self._started = start_thread(self._run_daemon)  # Without it, calls do all the work.
@@ -270,9 +274,8 @@ class Reaper:
         _this_thread.is_daemon, threading.current_thread().name = True, "memotable-reaper"
         poll = _MIN_POLL_S
         while not self._stopping:
-            if _wait_for_wakeup(
-                self._bell, poll if self._polled_by_daemon else self._seconds_until_next_task()
-            ):
+            timeout = poll if self._polled_by_daemon else self._seconds_until_next_task()
+            if _wait_for_wakeup(self._bell, timeout):
                 _wait_for_wakeup(self._urgent_wakeups, _WAKEUP_DELAY_S)
                 _wait_for_wakeup(self._bell, 0)
                 poll = _MIN_POLL_S
@@ -293,7 +296,7 @@ class Reaper:
             self._work(self._polled_by_daemon)
 
     def _stop(self) -> None:
-        """At exit the driver frees everything. The daemon only has to be outside it by then."""
+        """At exit, wait until the daemon is outside the driver, which then frees everything."""
         self._stopping = True
         if self.lock.acquire(timeout=5):
             self.lock.release()
@@ -314,7 +317,7 @@ def _abandon(task: Task, error: Exception) -> None:
 
 
 def _wait_for_wakeup(wakeup: "queue.SimpleQueue[Any]", timeout: float | None) -> bool:
-    """Wait for a ring, and take all that there are."""
+    """Wait for a wake-up, and consume all that are queued. Return False on a timeout."""
     try:
         wakeup.get(timeout=timeout)
         for _ in range(wakeup.qsize()):

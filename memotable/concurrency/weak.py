@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class OrderedWeakSet(Generic[T]):
-    """It can be listed while another thread adds to it, oldest first.
+    """A weak set that can be listed, oldest first, while another thread adds to it.
 
     Its callback is in C, since CPython would discard an interrupt that landed in a Python one.
     """

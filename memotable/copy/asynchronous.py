@@ -38,7 +38,7 @@ from memotable.sizes import MiB
 
 # Unpinning stalls kernel launches, so smaller uploads to a busy stream go through a temporary.
 _MIN_PINNED_BYTES = 1 * MiB
-# Pinning and unpinning take about this long, so a wait for the stream that is no longer may pay.
+# The cost of pinning and unpinning. Waiting up to that long for the stream can avoid it.
 _PINNING_SECONDS_PER_BYTE, _MAX_IDLE_WAIT_S = 4e-11, 1e-3
 
 
@@ -52,7 +52,7 @@ def _becomes_idle_soon(context: Context, stream: Stream, nbytes: int) -> bool:
 
 
 def _pin(context: Context, host: Array, worthwhile: bool) -> PinnedRef | None:
-    """A reference to the pin on `host`, which is made here if that is worthwhile and allowed."""
+    """A reference to the pin on `host`, or None. A new pin is made only if it is `worthwhile`."""
     pins = pins_of(context.backend)
     if not worthwhile:
         return pins.borrow(extent(host))
@@ -63,7 +63,7 @@ def _pin(context: Context, host: Array, worthwhile: bool) -> PinnedRef | None:
 
 
 def _most_of_owner(host: Array) -> bool:
-    """A lock takes in the whole owner, which a small view does not justify."""
+    """Whether `host` is enough of its owner to justify a pin, which covers the whole owner."""
     owner = last_array(host)
     return 4 * host.nbytes >= owner.nbytes or isinstance(owner, np.memmap)
 
@@ -77,6 +77,7 @@ def _launch(
     queue: Callable[[], object],
     on_complete: Callable[[], object] | None = None,
 ) -> PendingCopy:
+    """Call `queue`, and return the record that keeps both sides of its copy alive."""
     try:
         queue()
         return PendingCopy(context, stream, keep, host, pin, on_complete)
@@ -195,14 +196,11 @@ def download_async(
             if out is not None:
                 registry.note_written(host)
 
-        # This may outlast the copy, and so knows the array only by its address.
+        # The callback may outlast the copy, so it holds the array's address and not the array.
         place = address(host), host.shape, host.strides, host.dtype
         staged = None if pin is None or pinned_target is host else pinned_target
-        on_complete = (
-            functools.partial(_finish_download, place, staged, out is not None)
-            if host.size
-            else None
-        )
+        finish = functools.partial(_finish_download, place, staged, out is not None)
+        on_complete = finish if host.size else None
         keep = d, copy.device
         pending = _launch(context, stream, keep, host, pin, queue, on_complete)
         return Transfer(pending, copy.result)

@@ -124,7 +124,7 @@ def plan_upload(context: Context, a: Any, out: Any, stream: Stream) -> CopyOpera
 
 
 def finish_upload(context: Context, copy: CopyOperands, stream: Stream) -> None:
-    """Where `out` is strided, the bytes went to a dense array first."""
+    """If `out` is strided, queue the copy to it from the dense array that was uploaded."""
     target = context.framework.expect_on_device(copy.result)
     if context.framework.inspect(target).order is None:
         assign(context, target, copy.device, stream)

@@ -29,9 +29,9 @@ def _call(once: _Once) -> None:
 
 
 class _CallbackThread:
-    """Users' callbacks get a thread of their own, so that they may block, or call memotable.
+    """The thread that runs users' callbacks, so that they may block, or call memotable.
 
-    It is not an executor's. All executors share a lock that is not reentrant, and a finalizer that
+    An executor will not do. All executors share a lock that is not reentrant, and a finalizer that
     runs under that lock can end a copy.
     """
 
@@ -127,8 +127,8 @@ class Transfer:
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
-        # The daemon ends the wait at once. Poll too, since it keeps out of users' contexts, and a
-        # user's finalizer can hold it up.
+        # The reaper's daemon normally ends the wait at once. Poll too, since the daemon keeps out
+        # of users' contexts, and a user's finalizer can hold it up.
         ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._pending.notify(lambda: None if ended.done() else ended.set_result(None))
         waiter, poll = asyncio.wrap_future(ended), 0.05 if self._pending.context.primary else 0.001

@@ -29,7 +29,7 @@ class Context(Reentrant):
         self.primary = info.primary
         self.device = device
         self.dead = False
-        # This is for our own copies and frees. It never waits for a user's work.
+        # memotable's own stream, for copies and frees. It never waits for a user's work.
         self.stream = Stream(self.driver.create_stream())
         self.spare_events: list[Event] = []
         self.spare_scratch: dict[int, list[int]] = {}  # See `Block.take_scratch`.
@@ -60,7 +60,7 @@ class Context(Reentrant):
         return not self.dead
 
     def event(self) -> Event:
-        """An event. Putting it back in `spare_events` is quicker than dropping it."""
+        """A spare or new event. Putting it back in `spare_events` is quicker than dropping it."""
         try:
             return self.spare_events.pop()
         except IndexError:
@@ -114,7 +114,7 @@ class Context(Reentrant):
             self.deferred[key] = alone
 
     def resume(self, key: int, stream: Stream | None, blocks: list[Any]) -> None:
-        """Send on those of `blocks` that still wait under `key`. This needs the reaper's lock."""
+        """With the reaper's lock: go on freeing those `blocks` that still wait under `key`."""
         deferred = self.deferred.get(key, {})
         for block in blocks:
             if block in deferred:
@@ -190,7 +190,7 @@ class Backend:
 
     def _register_or_reclaim(self) -> Context:
         if not all(context.check_alive() for context in list(self.contexts.values())):
-            self.sweep()  # The newcomer may be given a dead context's pointers.
+            self.sweep()  # The new context may be given a dead context's pointers.
         with contextlib.suppress(MemoryError):
             return self._register()
         # The other reclaim stages need a registered context.
@@ -245,7 +245,7 @@ _backends: OrderedWeakSet[Backend] = OrderedWeakSet()
 
 
 def _check_gil() -> None:
-    """Ownership relies on threads switching only where a signal handler could run."""
+    """Refuse to run with no GIL: ownership relies on threads switching only where handlers run."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         raise BackendError(
             "memotable needs the GIL, and this free-threaded Python runs without it: start it "
@@ -254,5 +254,5 @@ def _check_gil() -> None:
 
 
 def all_backends() -> list[Backend]:
-    """Oldest first."""
+    """Every live backend, oldest first."""
     return list(_backends)

@@ -32,7 +32,7 @@ class Device:
     def __init__(self, ordinal: int, total: int) -> None:
         self.ordinal = ordinal
         self.total = total
-        self.caches: list[Cache] = []  # It is replaced and never changed, so loops are safe.
+        self.caches: list[Cache] = []  # Replaced and never changed in place, so loops are safe.
         self.resources = ResourceSet()
         self.pool: Resource | None = None  # the default resource in the primary context
         self.blocks: dict[Any, None] = {}  # every `Block` that is not yet freed
@@ -40,17 +40,19 @@ class Device:
         self.entry_bytes = 0
         self.entries_removed = 0
         self.released_bytes = 0
-        self.unchecked_bytes = 0  # These were allocated since the last look at free memory.
+        self.unchecked_bytes = 0  # Bytes allocated since the last `cuMemGetInfo`.
         self.history: deque[tuple[float, int, str]] = deque(maxlen=2048)
-        self.usage: deque[tuple[float, int]] = deque(maxlen=2048)  # of the whole device
+        # Times, and the device's used bytes.
+        self.usage: deque[tuple[float, int]] = deque(maxlen=2048)
 
     def remove_cache(self, cache: Cache) -> None:
         self.caches = [other for other in self.caches if other is not cache]
 
     def note(self, event: str) -> None:
+        """Add an event to the report's timeline."""
         self.history.append((time.monotonic(), self.entry_bytes, event))
 
     def note_free(self, free: int) -> int:
-        """Keep a reading of the driver's for the report's timeline, and pass it on."""
+        """Add a reading of free memory to the report's timeline, and return it."""
         self.usage.append((time.monotonic(), self.total - free))
         return free

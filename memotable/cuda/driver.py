@@ -1,4 +1,4 @@
-"""All that memotable asks of a driver. Everything above it is the same code in CI."""
+"""All that memotable asks of a driver. The code above it is the same with and without a GPU."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -69,16 +69,17 @@ class Listing(Protocol):
     """
 
     def take(self) -> bool:
-        """Keep it from being freed until `give_back`. False if that has begun already."""
+        """Keep the block from being freed until `give_back`. False if its free has begun."""
 
     def give_back(self, fences: tuple[Event, ...], event: Event, stream: int, /) -> int:
-        """If it is taken: record `event`, unless that is None, and let it be freed after `fences`.
+        """End a `take`: record `event` unless it is None, and allow a free after `fences`.
 
-        This returns the record's result code. After a failure the block is still taken.
+        This returns the record's result code. After a failure the block is still taken. On a block
+        that is not taken, this does nothing.
         """
 
     def withdraw(self) -> bool:
-        """Take it off the list, so that only its owner frees it. False as for `take`."""
+        """Take the block off the list, so that only its owner frees it. False as for `take`."""
 
     def is_freed(self) -> bool: ...
 
@@ -103,10 +104,10 @@ def cannot_start(cause: Exception) -> BackendError:
 
 
 class Driver(ABC):
-    """Calls act on the current context and raise BackendError, or MemoryError when full.
+    """Calls act on the current context. They raise BackendError, or MemoryError when it is full.
 
-    Those that push, pop, exchange, allocate, free, pin, unpin, or make or release a pool are
-    atomic, as `memotable.concurrency.interrupts` defines that.
+    Calls that push, pop, exchange, allocate, free, pin, unpin, or make or release a pool are
+    atomic, as `concurrency/interrupts.py` defines that.
     """
 
     name: str
@@ -135,7 +136,7 @@ class Driver(ABC):
 
     @abstractmethod
     def device_uuid(self, device: int) -> bytes:
-        """Unlike the ordinal, this is the same in every process."""
+        """The device's UUID. Unlike the ordinal, it is the same in every process."""
 
     @abstractmethod
     def version(self) -> int:
@@ -161,11 +162,11 @@ class Driver(ABC):
 
     @abstractmethod
     def describe_context(self) -> ContextInfo:
-        """Called once for each context. Retains a primary one."""
+        """Describe the current context, and retain it if it is primary. Call this once for each."""
 
     @abstractmethod
     def is_alive(self, context: ContextInfo) -> bool:
-        """Safe on any thread, and after the context has been destroyed."""
+        """Whether the context lives. This is safe on any thread, and after its destruction."""
 
     @abstractmethod
     def primary_handle(self, device: int) -> int: ...
@@ -268,7 +269,7 @@ class Driver(ABC):
     def listing(
         self, context: ContextInfo, stream: int, pool: Pool, ptr: int, nbytes: int
     ) -> Listing:
-        """For a live block of `pool`. It would be freed on `stream`, which is memotable's own."""
+        """A listing for a live block of `pool`, to be freed on memotable's own `stream`."""
 
     @abstractmethod
     def idle_freed_bytes(self, device: int) -> int:
@@ -278,7 +279,7 @@ class Driver(ABC):
 
     @abstractmethod
     def copy_to_device(self, dst: int, src: int, nbytes: int, stream: int) -> None:
-        """Pageable memory is read before this returns, and pinned memory in stream order."""
+        """Queue an upload. Pageable memory is read at once, and pinned memory in stream order."""
 
     @abstractmethod
     def copy_to_host(self, dst: int, src: int, nbytes: int, stream: int) -> None: ...

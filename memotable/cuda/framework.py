@@ -15,7 +15,8 @@ from memotable.libraries.memory import LibraryMemory, PoolUsage
 
 DeviceArray: TypeAlias = Any  # A cupy.ndarray, or an ndarray over emulated memory.
 Allocator: TypeAlias = Callable[[int], Any]
-Lender: TypeAlias = Callable[[int], tuple[int, object]]  # It returns a pointer and its lease.
+# Takes a size, and returns a pointer and its lease.
+Lender: TypeAlias = Callable[[int], tuple[int, object]]
 
 
 class DeviceView(NamedTuple):
@@ -38,7 +39,7 @@ def dense_order(array: DeviceArray) -> Order | None:
 
 
 class Framework(ABC):
-    """The defaults suit a library that has no allocator or pool of its own."""
+    """An array library. The defaults suit one that has no allocator or pool of its own."""
 
     xp: Any
     has_allocator = False

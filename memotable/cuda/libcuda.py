@@ -46,7 +46,7 @@ _NON_BLOCKING = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 _NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 # What the query of an event that was recorded into a capture gives.
 _CAPTURED = _Result.CUDA_ERROR_CAPTURED_EVENT, _Result.CUDA_ERROR_INVALID_VALUE
-# An event on an idle stream passes within this many seconds. Waiting saves a second visit.
+# An event on an idle stream completes in this time. Waiting saves the reaper a second poll.
 _EVENT_WAIT_S = 50e-6
 _HOST = int(cu.CUmemorytype.CU_MEMORYTYPE_HOST)
 _GATHER_THREADS, _MAX_GATHER_BLOCKS = 256, 1 << 16
@@ -106,7 +106,7 @@ class _Event(cu.CUevent):  # type: ignore[misc]
 
 
 def _handle(stream: int) -> int:
-    """The bindings can be set to read 0 as the per-thread stream, so name the legacy one."""
+    """Name the legacy stream explicitly, since the bindings can be set to read 0 as per-thread."""
     return stream or _LEGACY
 
 
@@ -152,7 +152,7 @@ def _is_ready(query: Any, subject: object) -> bool:
 
 
 def _is_usable(event: Event) -> bool:
-    """Whether a new event is usable. If its stream was idle, it has usually been passed too."""
+    """Whether a new event was recorded outside a capture. This waits briefly for it to end."""
     deadline = time.perf_counter() + _EVENT_WAIT_S
     while (result := cu.cuEventQuery(event)[0]) == _Result.CUDA_ERROR_NOT_READY:
         if time.perf_counter() > deadline:
@@ -345,7 +345,7 @@ class CudaDriver(Driver):
         return None
 
     def _take_if_empty(self, handle: int) -> bool:
-        """A pool stays spare while it has a block that is in use, or whose free is still queued."""
+        """Take a spare pool, unless it has a block that is in use or whose free is still queued."""
         if handle not in self._spare_pools:  # Another thread has taken it.
             return False
         del self._spare_pools[handle]
@@ -463,7 +463,10 @@ class CudaDriver(Driver):
         self._change("cuMemHostUnregister", start)
 
     def _describe(self, address: int) -> _Memory:
-        """cuPointerGetAttribute would fail for pageable memory, and a sanitizer report that."""
+        """What the driver knows of an address.
+
+        `cuPointerGetAttribute` would fail for pageable memory, and a sanitizer would report that.
+        """
         found = _Memory()
         first = ctypes.addressof(found)
         places = _PLACES.pack(*range(first, first + _PLACES.size, 8))

@@ -91,7 +91,7 @@ def in_cupy_pool(resource: Resource) -> bool:
 
 
 class ResourceSet:
-    """The resources that may hold idle memory. Users' may be unhashable or not weakly referable."""
+    """The resources that may hold idle memory. Users' may lack hashes or weak references."""
 
     def __init__(self) -> None:
         self._members: dict[int, Callable[[], Any]] = {}

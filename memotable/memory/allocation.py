@@ -16,7 +16,7 @@ from memotable.memory.block import Block, nobody
 T = TypeVar("T")
 
 _MAX_STREAMS = 16  # A block with no array over it keeps at most this many streams alive.
-MAX_FENCES = 16  # With more than this many, those that have been passed are let go.
+MAX_FENCES = 16  # A block with about this many fences drops those that have completed.
 _NO_KEYS: frozenset[int] = frozenset()
 
 
@@ -28,9 +28,11 @@ class LostError(MemoTableError):
 
 
 class Allocation:
-    """The memory goes once this is retired or dropped, and its arrays and their work have gone.
+    """A handle on one `Block`. Its owner serializes all calls.
 
-    Its owner serializes all calls.
+    The memory is freed once the handle is retired or dropped, no array is over it, and the work on
+    its streams has ended. Arrays hold the memory through a *lease*. A *fence* is an event that
+    stands for the work that a stream had queued.
     """
 
     __slots__ = (
@@ -55,7 +57,7 @@ class Allocation:
         stream: Stream,
         source: object = None,
     ) -> None:
-        """Take over memory that exists already, or (with no resource) make ready to `allocate`."""
+        """Take over existing memory. With no resource, prepare for `allocate` or `adopt`."""
         # This handle and the lease each hold the token, and its death releases the block. The
         # collector does not track ndarrays, so it dies only when both really have, and not before
         # the finalizers of a garbage cycle, which may still use the memory.
@@ -64,9 +66,8 @@ class Allocation:
         block.owner = weakref.ref(self)
         self.context = context
         self.lease: Any = nobody  # Calling this gives the lease while any array over it lives.
-        self._unordered_keys = (
-            _NO_KEYS  # These streams use the block, but may not follow its last write.
-        )
+        # Streams that use the block, but may not wait for its last write.
+        self._unordered_keys = _NO_KEYS
         self.is_read = False  # `read` has been called, so some stream may have a read queued.
         self.source = block.source = source
         self.ptr = block.ptr = ptr
@@ -94,7 +95,7 @@ class Allocation:
 
     @property
     def lost(self) -> bool:
-        """Whether it is known to have given way to another allocator."""
+        """Whether the memory is known to have been freed for another allocator: see idle.py."""
         return False
 
     @property
@@ -122,12 +123,12 @@ class Allocation:
     def read(
         self, stream: Stream, ptr: int, nbytes: int, work: Callable[..., T], *arguments: Any
     ) -> T:
-        """Have `work` queue, on `stream`, something that reads the `nbytes` at `ptr`."""
+        """Call `work`, which queues a read of the block on `stream`, and record that use."""
         self.record_stream(stream)
         self.is_read = True
         result = work(*arguments)
-        if stream.borrowed:  # It can be followed only now.
-            if self.lease() is None:  # No array will use it for this block.
+        if stream.borrowed:  # A borrowed stream can be fenced only during this call.
+            if self.lease() is None:  # No array can queue more work on this block.
                 self.block.fence_now(stream)
                 self._bound_fences()
             else:
@@ -145,13 +146,13 @@ class Allocation:
             self.context.driver.call_relaxed(self.block.pass_fences)
 
     def write(self, stream: Stream, work: Callable[..., T], *arguments: Any) -> T:
-        """Have `work` queue a write on `stream`, which follows all earlier uses."""
+        """Call `work`, which queues a write on `stream`. That stream must follow earlier uses."""
         result = work(*arguments)
         self.note_write(stream)
         return result
 
     def note_write(self, stream: Stream) -> None:
-        """A write was queued on `stream`, which had waited for all earlier uses."""
+        """Record a write that was queued on `stream`, which had waited for all earlier uses."""
         block = self.block
         if block.written is None:
             block.written = self.context.event()
@@ -202,7 +203,7 @@ class Allocation:
         block = self.block
         # An array that is out may be used again on any stream that it was handed out for.
         users = dict(block.streams) if self.lease() is not None or self.source is not None else {}
-        users.pop(self.context.stream.key, None)  # That one has only filled it.
+        users.pop(self.context.stream.key, None)  # Our own stream has only filled the block.
         try:
             if block.streams.keys() - {but.key}:
                 self.context.driver.call_relaxed(block.fence_streams, but.key)
@@ -216,11 +217,11 @@ class Allocation:
         return followed
 
     def fence_now(self, stream: Stream) -> None:
-        """The caller, who knows that `stream` lives, will queue no more on it for this block."""
+        """Swap a live `stream` for a fence. The caller will queue no more on it for this block."""
         self.block.fence_now(stream)
 
     def retire(self) -> None:
-        """Let go now, and not only when this is dropped. It is safe to repeat."""
+        """Give up the handle now, without waiting for it to be dropped. This is safe to repeat."""
         self.block.owner = nobody
         self.source = self._token = None
 

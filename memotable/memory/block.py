@@ -38,9 +38,10 @@ _adopt = reaper.adopt  # All blocks share this one bound method.
 
 
 class Block:
-    """The device keeps this alive. While `token` lives, only the block's `Allocation` changes it.
+    """One allocation, as a task of the reaper's. `Device.blocks` keeps it alive until it is freed.
 
-    After that, the reaper's lock guards it.
+    While `token` lives, only the block's `Allocation` changes it. After that, the reaper's lock
+    guards it.
     """
 
     __slots__ = (
@@ -69,8 +70,10 @@ class Block:
         self.streams = {stream.key: stream}  # These may have work that uses the block.
         self.fences: tuple[Event, ...] = ()  # These stand in for streams that were let go.
         self.written: Event = None  # This follows the last write.
-        self.scratch: tuple[list[int], int] | None = None  # This is its free list and its address.
-        self.listing: Listing | None = None  # With this, another thread may free it: see idle.py.
+        # The free list and address of `take_scratch`.
+        self.scratch: tuple[list[int], int] | None = None
+        # Set if another thread may free the block: see idle.py.
+        self.listing: Listing | None = None
         # These three are weak references.
         self.owner: Callable[[], Any] = nobody
         self.lease: Callable[[], Any] = nobody
@@ -86,9 +89,9 @@ class Block:
         return State.DETACHED if self.owner() is None else State.KEPT
 
     def take_scratch(self, nbytes: int) -> int:
-        """Pinned host memory that work on this block may write. A block takes it at most once.
+        """Return pinned host memory that work on this block may write. Call this at most once.
 
-        It is used again once the block has been freed, and so after all that work.
+        The scratch memory is reused once the block has been freed, and so after all that work.
         """
         size, driver = 1 << (nbytes - 1).bit_length(), self.context.driver
         spare = self.context.spare_scratch.setdefault(size, [])
@@ -120,7 +123,7 @@ class Block:
                     context.spare_events.append(event)
 
     def pass_fences(self) -> bool:
-        """Let go of the fences that the device has passed, and say whether that was all."""
+        """Drop the fences that have completed, and return whether none is left."""
         for fence in self.fences:
             if not self.context.driver.event_done(fence):
                 return False
@@ -130,7 +133,7 @@ class Block:
         return not self.fences
 
     def _keep_users_objects(self) -> None:
-        """Those that the block is about to let go of must not die under the reaper's lock."""
+        """Keep the user's resource, array and streams from dying under the reaper's lock."""
         if self.resource is not self.context.device.pool or self.source is not None:
             reaper.drop_later((self.resource, self.source))
         for stream in self.streams.copy().values():
@@ -138,6 +141,7 @@ class Block:
                 reaper.drop_later(stream)
 
     def advance(self) -> bool:
+        """Free the block if its work has ended. Return False to be polled again."""
         if self.freed or (self.resource is None and self.source is None):
             self._unregister()
             return True
@@ -155,14 +159,17 @@ class Block:
         return True
 
     def _leave_list(self) -> bool:
-        """A block can give way until its work ends. Whoever frees it then needs its fences."""
+        """Take the block off the idle list once its work has ended, and return whether it is off.
+
+        Until then another allocator may free the block, and needs its fences to do so.
+        """
         if (listing := self.listing) is None:
             return True
         is_done = all(map(self.context.driver.event_done, self.fences))
         return is_done and (listing.withdraw() or listing.is_freed())
 
     def resume(self, stream: Stream | None) -> None:
-        """A borrowed stream has turned up again, or (None) the whole context has been idle."""
+        """Go on freeing: a borrowed stream is valid again, or (None) the context has been idle."""
         self._keep_users_objects()
         if stream is None:
             self.streams = {key: s for key, s in self.streams.items() if not s.borrowed}
@@ -210,7 +217,7 @@ class Block:
             scratch[0].append(scratch[1])
 
     def _after_context_death(self) -> None:
-        """The context has died. Most blocks went with it, but a pool's must still be freed."""
+        """Most blocks go with their dead context, but a pool's must still be freed."""
         resource, context = None if self.freed else self.resource, self.context
         if resource is not None and outlives_context(resource) and not context.driver.forked:
             if self.token() is None:

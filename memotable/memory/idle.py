@@ -16,17 +16,20 @@ T = TypeVar("T")
 
 
 class IdleAllocation(Allocation):
-    """Whatever relies on its memory raises LostError once that has gone."""
+    """An allocation that can give way. Once it has, any use of its memory raises LostError."""
 
     __slots__ = ("_fences", "_listing", "is_listed")
 
     _listing: Listing
-    # Those of the block's fences that a use may record again, by stream key. Each of these streams
+    # The fence that each stream records again after a use, by stream key. Each of these streams
     # follows the last write.
     _fences: dict[int, Event]
 
     def register(self, pool: Pool, is_listed: bool) -> None:
-        """Call this first. With `is_listed`, it must have been allocated on our own stream."""
+        """Make the listing, before any other call. With `is_listed`, list the block at once.
+
+        In that case the block must have been allocated on memotable's own stream.
+        """
         context, block, own = self.context, self.block, self.context.stream
         self._fences, self.is_listed = {}, False
         self._listing = block.listing = context.driver.listing(
@@ -89,7 +92,7 @@ class IdleAllocation(Allocation):
         return stream.key in self._fences or super().is_ready_on(stream)
 
     def follow_uses(self, stream: Stream) -> bool:
-        """While it is listed, a use that is queued on another stream is not followed.
+        """As for any allocation, but while listed, return False if another stream's use is queued.
 
         That use may be behind a kernel, for which the program's own copy would not have waited.
         """
@@ -117,7 +120,7 @@ class IdleAllocation(Allocation):
             raise LostError
 
     def relist(self) -> None:
-        """In relaxed mode: list it again, if its arrays have gone and its streams can be fenced."""
+        """In relaxed mode: list the block again, if it has no arrays and can be fenced."""
         block, listing = self.block, self._listing
         if self.is_listed or self.lease() is not None or block.written is None:
             return

@@ -55,7 +55,7 @@ class Reclaimed:
     _idle_bytes: int = field(default=0, repr=False)
     _pending_bytes: int = field(default=0, repr=False)
     _foreign_left: int = field(default=0, repr=False)  # Other libraries' pools still hold these.
-    _pinned_bytes: int = field(default=0, repr=False)  # They gave these back on the host.
+    _pinned_bytes: int = field(default=0, repr=False)  # Pinned host memory that they freed.
     _leftovers: tuple[str, ...] = field(default=(), repr=False)
 
     @property
@@ -105,7 +105,7 @@ def explained(result: Reclaimed, explain: Callable[[], Iterable[str]]) -> Reclai
 
 
 class _Pass:
-    """One device's part. Its first readings are taken at once, before the collection."""
+    """One backend's part of a `reclaim`. It takes its first readings before the collection."""
 
     def __init__(self, backend: Backend, device: int | None) -> None:
         backend.driver.refuse_if_forked()
@@ -136,7 +136,7 @@ class _Pass:
         return sum(pool.live + pool.cached for pool in pools.values())
 
     def _release_extras(self, caches: bool) -> int:
-        """Do what a failed allocation never does, and return the pinned bytes that it freed."""
+        """Trim other libraries' pinned pools and `caches`. Return the pinned bytes freed."""
         context, unpinned = self.context, 0
         for library in context.framework.libraries if stages.may_trim_foreign(context) else ():
             if caches:
@@ -167,11 +167,8 @@ class _Pass:
                 if free >= need or not stages.evict(caches, need - free):
                     break
                 free = self._free_and_trim()
-            idle, held, foreign = (
-                self._idle_pool_bytes(),
-                stages.bytes_by_state(device),
-                self._foreign_pool_bytes(),
-            )
+            idle, held = self._idle_pool_bytes(), stages.bytes_by_state(device)
+            foreign = self._foreign_pool_bytes()
             device.note("reclaim")
             return Reclaimed(
                 device=device.ordinal,
@@ -199,7 +196,7 @@ def _pinned_bytes(library: LibraryMemory) -> int:
 
 
 def tidy(backend: Backend) -> None:
-    """Give back what closed tables have left in pools, on a backend that the figures leave out."""
+    """Trim the pools of a backend that `reclaim` does not report on, such as a closed table's."""
     with contextlib.suppress(MemoTableError):  # The caller did not ask about this backend.
         context = backend.on_device(None)
         with context:

@@ -7,13 +7,15 @@ from memotable.cuda.resource import ManagedResource, Resource, chain, is_ours
 from memotable.sizes import MiB
 
 _CUPY_ROUNDING_BYTES = 512  # CuPy's pool rounds requests up to a multiple of this.
-_POOL_GROWTH_BYTES = (
-    64 * MiB
-)  # A pool may need this much of the device beyond what it was asked for.
+# A pool may need this much of the device beyond what it was asked for.
+_POOL_GROWTH_BYTES = 64 * MiB
 
 
 class Refusal:
-    """A resource of None is the library's current allocator. Answers are as of each call."""
+    """One refused request. A resource of None stands for the library's current allocator.
+
+    Each method looks at the limits and the device afresh.
+    """
 
     def __init__(self, context: Context, resource: Resource | None, nbytes: int) -> None:
         self._context = context
@@ -31,19 +33,17 @@ class Refusal:
 
     def cap(self) -> Cap | None:
         """The limit that stands in the way, if there is one."""
-        full = (
-            cap for cap in self._caps() if cap.used + self.nbytes + _CUPY_ROUNDING_BYTES > cap.limit
-        )
-        return next(full, None)
+        nbytes = self.nbytes + _CUPY_ROUNDING_BYTES
+        return next((cap for cap in self._caps() if cap.used + nbytes > cap.limit), None)
 
     def helpful_caches(self) -> list[Cache]:
-        """Those whose entries hold the kind of memory that is lacking."""
+        """The caches whose entries hold the kind of memory that is lacking."""
         caches = self._context.device.caches
         if (cap := self.cap()) is not None:
             return [c for c in caches if any(o.holder is cap.holder for o in _caps_of(c.resource))]
         if self._resource is None or _is_from_driver(self._resource) or self._device_is_short():
             return caches
-        # The limit is an allocator's secret, and only other such allocators can share it.
+        # A user's allocator has hit a limit that we cannot see. Only such allocators can share it.
         return [c for c in caches if c.resource is not None and not _is_from_driver(c.resource)]
 
     def _device_is_short(self) -> bool:

@@ -25,14 +25,13 @@ T = TypeVar("T")
 A = TypeVar("A", bound=Allocation)
 
 _MAX_ROUNDS = 4  # Other threads can take what one round has freed.
-_MEM_INFO_PERIOD_S = (
-    0.25  # Seconds between the readings that allocations take for the report's timeline.
-)
+_MEM_INFO_PERIOD_S = 0.25  # How often allocations read free memory for the report's timeline.
 
 
 def collect() -> None:
-    """A full collection, also where automatic ones are off."""
-    # Another thread's collection ends soon. One that has called this finalizer never does.
+    """Run a full garbage collection, even if automatic ones are off."""
+    # Retry, since another thread's collection ends soon. Give up in the end, since a collection
+    # that has called us from a finalizer cannot end first.
     for _ in range(200):
         if try_to_collect(2):
             return
@@ -53,7 +52,8 @@ def finish_frees(context: Context) -> None:
     # The waits are outside the reaper's lock, which other threads' calls need meanwhile.
     context.backend.sweep()
     for other in live_contexts(context):
-        # Only this can tell that a borrowed stream is done, and it would break a capture.
+        # Only a context synchronization shows that a borrowed stream is done, and that would break
+        # a capture.
         if other.deferred and not _capturing(context):
             _wait_for_deferred(other)
     wait_for_pending(context.device)
@@ -81,7 +81,7 @@ def _wait_for_deferred(context: Context) -> None:
 
 
 def _wait_for_copies(context: Context) -> None:
-    """A copy in flight keeps its device array, even one that its caller has dropped."""
+    """Wait for the copies in flight, which hold device arrays that callers may have dropped."""
     for copy in list(context.backend.pending_copies):
         if copy.context.device is context.device:
             with context.driver.best_effort():
@@ -189,7 +189,8 @@ def retry_with_reclaim(
 ) -> T:
     """Retry an allocation that `resource`, or by default the library's allocator, has refused.
 
-    Without `thorough`, it is not worth a collection.
+    `attempt` is called after each reclaim stage. Only a `thorough` retry waits for copies in flight
+    and collects garbage.
     """
     device, refusal, cause = context.device, Refusal(context, resource, nbytes), ""
     for _ in range(_MAX_ROUNDS):
@@ -230,7 +231,7 @@ def out_of_memory(context: Context, nbytes: int, cause: str) -> OutOfMemoryError
 def allocate(
     context: Context, resource: Resource, nbytes: int, stream: Stream, thorough: bool = True
 ) -> Allocation:
-    """Memory from `resource`. The context must be current."""
+    """Allocate from `resource`, reclaiming memory if it refuses. The context must be current."""
     return allocate_as(Allocation, context, resource, nbytes, stream, thorough)
 
 

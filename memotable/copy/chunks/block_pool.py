@@ -13,7 +13,7 @@ _MIN_BLOCK_BYTES = 512
 
 
 class BlockPool:
-    """A block is lent again once no array is over it. The pipeline orders the work on it."""
+    """Lends a block again once no array is over it. The pipeline orders the work on the blocks."""
 
     def __init__(
         self, context: Context, resource: Resource, streams: Sequence[Stream], caller: Stream
@@ -62,7 +62,7 @@ class BlockPool:
                 if not self._retire_idle():
                     raise
             else:
-                # It is freed if it is dropped, so it must know all its streams from the start.
+                # Dropping the allocation frees it, so it must know all its streams from the start.
                 allocation.streams.update({stream.key: stream for stream in self._streams})
                 self._allocations.append(allocation)
                 return allocation
@@ -84,6 +84,6 @@ class BlockPool:
         self._allocations = [a for a in self._allocations if a not in allocations]
 
     def close(self) -> None:
-        """The pipeline's streams must have no work left."""
+        """Give up all blocks. The pipeline's streams must have no work left."""
         self._served_before, self._served = [], []
         self._retire(set(self._allocations), drained=True)

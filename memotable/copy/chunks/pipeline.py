@@ -106,7 +106,7 @@ def _count(value: Any, name: str) -> int:
 
 
 def _chunk_rows(context: Context, source: RowSource, chunk: int | str | None, streams: int) -> int:
-    if chunk is None:  # two buffers for each stream, and three times as much left for `fn`
+    if chunk is None:  # Two buffers for each stream take a quarter of the device at most.
         nbytes = min(_DEFAULT_CHUNK_BYTES, context.device.total // (8 * streams))
     elif not isinstance(chunk, str):
         return _count(chunk, "chunk, unless it is a size such as '64MiB',")
@@ -117,8 +117,11 @@ def _chunk_rows(context: Context, source: RowSource, chunk: int | str | None, st
 
 
 class _Pipeline:
-    """Whatever is queued first waits for the latest `fn`'s work. So the calls take effect in
-    order, and a block that no array is over can be used again at once, on any slot."""
+    """One run of `map_chunks`.
+
+    Whatever is queued first waits for the latest `fn`'s work. So the calls take effect in order,
+    and a block that no array is over can be used again at once, on any slot.
+    """
 
     def __init__(
         self,
@@ -214,7 +217,7 @@ class _Pipeline:
             self._report(self._done, self._length)
 
     def close(self) -> None:
-        """This is safe to repeat."""
+        """Stop the copies, drain the streams and free the buffers. This is safe to repeat."""
         _undrained.add(self)
         for slot in self._slots:
             slot.cancel()
@@ -230,4 +233,4 @@ class _Pipeline:
         reaper.drain()
 
 
-_undrained: set[_Pipeline] = set()  # their copies may still be using the host's memory
+_undrained: set[_Pipeline] = set()  # Kept alive, as their copies may still use host memory.

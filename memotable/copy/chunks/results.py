@@ -16,7 +16,8 @@ from memotable.host.memory import address
 from memotable.host.ram import available_ram
 from memotable.sizes import format_size
 
-Download = Callable[[DeviceArray, Array], None]  # has a device array copied to a host array
+# Arranges the copy of a device array to a host array.
+Download = Callable[[DeviceArray, Array], None]
 
 _MAX_OVERLAP_WORK: Any = 100_000  # enough to tell interleaved columns apart
 
@@ -60,7 +61,7 @@ class RowResults:
 
 
 class ListResults:
-    """Device arrays come back as NumPy arrays, also inside tuples, lists and dicts."""
+    """Collects results in a list, with NumPy arrays for device arrays, also inside containers."""
 
     def __init__(self, context: Context) -> None:
         self._framework = context.framework
@@ -90,7 +91,7 @@ def _check_out(a: Array, out: Array) -> None:
 
 
 def refuse_overlap(a: Array, out: Array, rows: slice) -> None:
-    """Input may share memory with `out` only by being the very rows that its results go to."""
+    """Raise if `a` shares memory with `out`, unless it is exactly `out[rows]`."""
     places = [(address(x), x.shape, x.strides, x.itemsize) for x in (a, out[rows])]
     if places[0] != places[1] and np.may_share_memory(a, out, _MAX_OVERLAP_WORK):
         raise ValueError(

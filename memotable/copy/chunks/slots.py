@@ -39,7 +39,10 @@ class PipelineSlot:
         self._downloads: list[BackgroundCopy] = []
 
     def upload(self, rows: Array, last: bool, rows_stay_valid: bool) -> None:
-        """Rows that are not `rows_stay_valid` may be overwritten once `finish_upload` has returned."""
+        """Start a chunk's upload.
+
+        Without `rows_stay_valid`, the rows may be overwritten once `finish_upload` has returned.
+        """
         self.buffers.begin(self.stream, last)
         layout = Layout(rows, target_dtype(rows, None), "C")
         array, ptr = self._buffer(layout.shape, layout.dtype)
@@ -79,7 +82,7 @@ class PipelineSlot:
                 self._downloads.append(self._copy(layout, host, ptr, upload=False))
 
     def start_downloads(self) -> bool:
-        """Start those that can go on in the background, and return whether any is running."""
+        """Start the downloads that can run in the background, and return whether any is running."""
         running = sum(copy.running for copy in self._downloads)
         for copy in self._downloads:
             if running < _MAX_DOWNLOADS and not copy.started:

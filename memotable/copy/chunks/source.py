@@ -12,7 +12,7 @@ from memotable.libraries.inputs import as_host_array
 
 
 class RowSource:
-    """A lazy array is read one chunk at a time, and only on the caller's thread."""
+    """The rows of `a`. A lazy array is read one chunk at a time, on the caller's thread only."""
 
     def __init__(self, a: Any, out: Any) -> None:
         self._out = out
@@ -29,7 +29,7 @@ class RowSource:
 
     @property
     def is_lazy(self) -> bool:
-        """If so, a read may overwrite the rows that the one before returned."""
+        """Whether the array is lazy. If so, a read may overwrite the rows of the one before."""
         return self._lazy is not None
 
     def align(self, rows: int) -> int:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class BackgroundCopy:
-    """A copy that could not be started is made by `finish`, on the calling thread.
+    """One copy on the engine's threads. If it could not be started, `finish` makes it instead.
 
     Its owner stores it before starting it, and keeps the device's memory until `finish` or `cancel`
     has returned and the stream has been drained. The context must be current.

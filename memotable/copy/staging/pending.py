@@ -17,7 +17,7 @@ from memotable.libraries.inputs import keep_memory
 
 
 class _Box(list[object]):
-    """Unlike its base, this takes weak references."""
+    """A list that takes weak references."""
 
 
 class PendingCopy:
@@ -35,14 +35,14 @@ class PendingCopy:
         self.context = context
         self.error: Exception | None = None
         self.is_finished = False
-        # NumPy refuses to resize an array that is referred to. So whoever is told that the copy has
-        # ended empties this box, without waiting for the reaper.
+        # NumPy refuses to resize an array that is referred to. So the host array is kept in a box,
+        # which `settle` empties as soon as the copy has ended, without waiting for the reaper.
         box = _Box([] if host is None else [host, keep_memory(host)])
         self._box = weakref.ref(box)
         self._keep: object = keep, stream, on_complete, box
         self._span = (0, 0) if host is None else extent(host)
         self._pin = pin
-        self._on_complete = on_complete  # This is the host's part, once the device's is done.
+        self._on_complete = on_complete  # The host's work, once the device's is done.
         self._callbacks: list[Callable[[], object]] = []
         self._finishing = ranked_lock(Rank.COPY)
         self._event = context.mark(stream.handle)
@@ -61,7 +61,10 @@ class PendingCopy:
         return overlap(span, self._span) or bool(own and pin and own.shares_a_pin(pin))
 
     def settle(self, wait: bool) -> bool:
-        """For a user's thread. Without `wait` this leaves the unpinning, which can block."""
+        """On a user's thread: finish the copy if it has ended, and return whether it has.
+
+        Without `wait`, the unpinning is left to the reaper, since it can block.
+        """
         if not self.is_finished and not self.context.check_alive():
             self.abandon(None)
         if not self.is_finished:
@@ -105,7 +108,7 @@ class PendingCopy:
         self._run_callbacks()
 
     def _run_callbacks(self) -> None:
-        """Whoever lets go calls this again, in case an interrupt has left some out."""
+        """Run the callbacks that are left. `_release` repeats this in case of an interrupt."""
         while self._callbacks:
             with self._finishing:
                 if self._callbacks:

@@ -24,7 +24,7 @@ from memotable.memory.block import nobody
 
 
 class _Token:
-    """Every reference to a region holds its token, whose death has the region unpinned."""
+    """Each reference to a region holds the region's token. Its death queues the unpinning."""
 
 
 class _Region:
@@ -72,7 +72,7 @@ class PinnedRef:
         return any(token in other._tokens for token in list(self._tokens))
 
     def release(self) -> None:
-        """The last release unpins, which waits for all running kernels. It is safe to repeat."""
+        """Drop the reference. The last one unpins, which waits for all kernels. Safe to repeat."""
         self._tokens = []
         if self._regions:
             self._pins.unpin_unused(self._regions)
@@ -169,7 +169,7 @@ class PinRegistry:
             raise BackendError("a part of it is being unpinned")
 
     def _pin(self, pin: PinnedRef, region: _Region, read_only: bool) -> None:
-        """The region is recorded first, so that no interrupt can leave memory pinned unowned."""
+        """Record a region and then pin it, so that no interrupt can leave a pin with no owner."""
         pin.add(region)
         self._regions[region] = None
         registry.note_pinned(region.span)
@@ -177,7 +177,10 @@ class PinRegistry:
         region.pinned = True
 
     def unpin_unused(self, regions: list[_Region]) -> bool:
-        """Return False to a finalizer that cannot do so safely. The reaper tries again."""
+        """Unpin the regions that have no references.
+
+        Return False to a finalizer that cannot do so safely. The reaper then tries again.
+        """
         if is_held_here(self._lock) or not self._take_lock():
             return False
         try:

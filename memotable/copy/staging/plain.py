@@ -26,7 +26,10 @@ def _pieces(image: Image, spans: Sequence[Span]) -> list[Span]:
 
 
 def _needs_no_buffer(driver: Driver, image: Image, start: int, stop: int) -> bool:
-    """The driver would read pinned memory later, and refuses a copy that is partly pinned."""
+    """Whether the driver can copy the range itself, which must be plain and pageable.
+
+    The driver would read pinned memory later, and refuses a copy that is partly pinned.
+    """
     first, last = image.address + start, image.address + stop - 1
     return image.plain and not driver.pinned_span(first) and not driver.pinned_span(last)
 

@@ -30,7 +30,7 @@ def is_small(nbytes: int) -> bool:
 
 
 def _engine_can_hash(pieces: Sequence[Span]) -> bool:
-    """Asking first keeps a copy that every ring would refuse from making them all."""
+    """Whether a ring could hash these pieces. Trying instead would allocate every ring in vain."""
     fit = all(stop - start <= loader.engine().ring_size(0) // 4 for start, stop in pieces)
     return not pieces or (fit and loader.hash_functions() is not None)
 
@@ -92,7 +92,8 @@ def fetch(context: Context, image: Image, ptr: int, stream: Stream) -> None:
             driver.call_relaxed(plain.read, driver, start, ptr, nbytes, stream.handle)
             return
     if nbytes > _MAX_PLAIN_BYTES and (described := native.describe(image)):
-        # A download wants a large ring, which is too scarce to wait behind other work.
+        # Wait for the stream first: a download takes a large ring, and those are too few to hold
+        # behind other work.
         job = described, [(0, nbytes, False)], nbytes, ptr, stream
         choices = tuning.for_download(nbytes, image.plain, False)
         driver.call_relaxed(driver.synchronize_stream, stream.handle)

@@ -85,7 +85,7 @@ class EmulatedDriver(EmulatedContexts):
         return device.total - device.used, device.total
 
     def malloc(self, nbytes: int) -> int:
-        """This also stands for other libraries' allocations, so listed blocks give way to it."""
+        """Allocate a block. This stands for other libraries' calls too, so idle blocks give way."""
         self._unsafe_call("an allocation")
         device = self._device()
         if nbytes <= 0:
@@ -208,7 +208,7 @@ class EmulatedDriver(EmulatedContexts):
         return lambda: cell.nbytes > 0 and cell.generation == generation
 
     def _host_side(self, start: int, nbytes: int) -> _Check | None:
-        """None for pageable memory."""
+        """A check that the range is still pinned, or None if it is pageable."""
         first, last = self.pinned_span(start), self.pinned_span(start + nbytes - 1)
         if first != last:
             self._fail(f"a copy at {start:#x} spans the edge of a page-locked range")

@@ -6,7 +6,7 @@ from memotable.cuda.emulator.streams import Context, Event, Scheduler, is_held_h
 
 
 class Listing:
-    """No call comes between a test of its state and a change, so it needs no lock."""
+    """An emulated `driver.Listing`. It needs no lock: no call comes between a test and a change."""
 
     def __init__(self, driver: Driver, context: Context, pool: Pool, ptr: int) -> None:
         self._driver, self._context, self._pool, self._ptr = driver, context, pool, ptr

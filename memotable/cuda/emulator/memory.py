@@ -1,4 +1,4 @@
-"""Emulated device memory. The backend's lock guards all of it."""
+"""Emulated device memory. The scheduler's lock guards all of it."""
 
 import bisect
 import mmap
@@ -16,9 +16,8 @@ POISON = 0xDD
 _ALIGNMENT_BYTES = 256
 _SLAB_BYTES = 4 * MiB
 _MAX_SLAB_BLOCK_BYTES = 256 * KiB
-_MAX_POISONED_BYTES = (
-    16 * MiB
-)  # A larger block has only its ends poisoned, and the rest is dropped.
+# A larger block has only its ends poisoned, and the rest is dropped.
+_MAX_POISONED_BYTES = 16 * MiB
 
 
 @dataclass(eq=False)
@@ -68,8 +67,8 @@ class Cell:
     generation: int = 0  # tells a block from a later one at the same address
     device: int = 0
     owner: object = None  # a context or a pool
-    # This is the owner while a free is under way. An interrupted free is repeated, so the address
-    # must not be used again until one has returned.
+    # The owner while a free is under way. An interrupted free is repeated, so the address must not
+    # be used again until a free has returned.
     freeing_owner: object = None
 
     def __post_init__(self) -> None:
@@ -86,7 +85,7 @@ class Heap:
         self._slab: Array = np.empty(0, np.uint8)
 
     def allocate(self, nbytes: int, device: int, owner: object) -> int:
-        """This is atomic."""
+        """Take a cell of at least `nbytes`, atomically, and return its address."""
         size = -(-nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         free = self._free.setdefault(size, [])
         if not free or free[-1].freeing_owner is not None:
@@ -98,13 +97,10 @@ class Heap:
         return cell.ptr
 
     def release(self, cell: Cell) -> None:
-        """This is atomic."""
+        """Poison a cell and put it on its free list, atomically."""
         free = self._free.setdefault(cell.data.size, [])
-        if (
-            cell.mapping is not None
-            and sys.platform == "linux"
-            and cell.nbytes > _MAX_POISONED_BYTES
-        ):
+        is_large = cell.nbytes > _MAX_POISONED_BYTES
+        if cell.mapping is not None and sys.platform == "linux" and is_large:
             cell.mapping.madvise(mmap.MADV_DONTNEED)
             cell.data[: 64 * KiB] = cell.data[-64 * KiB :] = POISON
         else:

@@ -65,7 +65,8 @@ def is_held_here(mark: Mark | None) -> bool:
 class Scheduler:
     def __init__(self) -> None:
         self.lock = short_lock()  # It stands for the driver's own, and so comes last in the order.
-        self._progress = threading.Condition(self.lock)  # Ctrl-C could leak its own `with`.
+        # Use `with self.lock`: Ctrl-C could leak this one's own `with`.
+        self._progress = threading.Condition(self.lock)
         self._backlog: dict[Queue, None] = {}
 
     def submit(self, queue: Queue, item: Mark | Callable[[], object]) -> None:

@@ -76,7 +76,7 @@ def was_not_freed(upstream: Resource, error: BaseException) -> bool:
 
 
 class LiveBlocks(Generic[T]):
-    """The blocks that are out, so that each can come back only once."""
+    """The blocks that a resource has handed out, so that each can be freed only once."""
 
     def __init__(self, resource: object) -> None:
         self._name = type(resource).__name__
@@ -91,7 +91,7 @@ class LiveBlocks(Generic[T]):
         )
 
     def take(self, key: Hashable, ptr: int) -> T:
-        """This is atomic. It needs no lock, since threads switch only where handlers can run."""
+        """Remove a block, atomically. No lock is needed: threads switch only where handlers run."""
         value = self.look_up(key, ptr)
         del self.out[key]
         return value

@@ -28,8 +28,8 @@ class _IdleBlock:
     context: Context
     ptr: int
     nbytes: int
-    stream_id: int  # This is an id, because handles are reused.
-    on_own_stream: bool  # That stream is our own, which is never held up.
+    stream_id: int  # Not the handle, because handles are reused.
+    on_own_stream: bool  # memotable's own stream never waits behind a user's work.
     event: Event  # This follows the last work on the block.
 
 
@@ -175,7 +175,7 @@ class CachingResource(OnBackend):
     def _drop_dead(self) -> None:
         if dead := [block for block in list(self._idle) if block.context.dead]:
             reaper.exclusively(_release, self.upstream, self._idle, dead)
-            reaper.drain()  # They must be off the books before upstream reuses their pointers.
+            reaper.drain()  # Release them before upstream reuses their pointers.
 
     def forget(self, context_id: int, ptr: int) -> None:
         if self._live_blocks.out.get(ptr, (None,))[0] == context_id:  # A later block may be there.

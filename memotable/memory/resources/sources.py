@@ -86,13 +86,13 @@ class DriverResource(OnBackend):
 class _Settling:
     """A task that waits for memotable's own stream once a pool's frees have paused.
 
-    The driver gives back no block until a wait has seen its free end. This does not keep an
-    ordinary resource alive, and so also empties the pool of one that has died meanwhile.
+    The driver gives back no block until a wait has seen its free end. Without `trim`, the task
+    holds no reference to the resource, so it also empties the pool of one that has died meanwhile.
     """
 
     def __init__(self, context: Context, trim: Callable[[], int] | None = None) -> None:
         self.context = context
-        self._trim = trim  # It makes that wait itself.
+        self._trim = trim  # If given, it is called in place of the wait, and waits itself.
         self._last_free = 0.0
 
     def note_free(self, context: Context) -> None:
@@ -223,16 +223,16 @@ def _release_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]])
 
 
 class DefaultPool(PoolResource):
-    """Trims itself when things go quiet, because other processes cannot take its idle memory."""
+    """A pool that trims itself once frees pause, since other processes cannot take its memory."""
 
     def _new_delayed_trim(self, context: Context) -> _Settling:
         return _Settling(context, self.trim)
 
     def handle(self, context: Context) -> Pool:
-        """The driver's pool, once a block has come from it.
+        """The driver's pool. A block must have been allocated from it already.
 
-        A block that is freed behind this resource's back stays in the ledger, until its address is
-        used again. That may be before its owner learns of the free, so it cannot be struck out.
+        A block that the interposer frees stays in `_live_blocks` until its address is used again.
+        That can happen before its owner learns of the free, so the owner must not remove it.
         """
         return self._pools[context.device.ordinal]
 

@@ -30,7 +30,7 @@ class Scope:
         context = self._backend.current()
         stream = context.resolve(None)
         self._free_returned(context, stream)
-        # The reaper frees whatever this scope does not get round to.
+        # The reaper frees any block that this scope does not.
         allocation = stages.allocate(context, self._resource, nbytes, stream)
         lease = allocation.lend()
         watch = weakref.ref(lease, self._returned.append)
