@@ -85,7 +85,7 @@ def _wait_for_copies(context: Context) -> None:
     for copy in list(context.backend.pending_copies):
         if copy.context.device is context.device:
             with context.driver.best_effort():
-                copy.free_and_trim(wait=True)
+                copy.settle(wait=True)
 
 
 def trim(context: Context) -> None:
