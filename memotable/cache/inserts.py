@@ -9,7 +9,7 @@ from memotable.cache.admission import ContendedError, reserve
 from memotable.cache.entry import Entry, Extent
 from memotable.cache.routes import direct_route
 from memotable.cache.stats import call_site
-from memotable.cache.store import Outcome, Store
+from memotable.cache.store import JobStatus, Store
 from memotable.copy.arguments import check_alike, check_device, device_array
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
@@ -23,7 +23,7 @@ from memotable.memory.resources.sources import DriverResource
 
 
 def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
-    """If this raises, a pointer is still the caller's."""
+    """Make `device` the entry of `a`. If this raises, a raw pointer is still the caller's."""
     context = store.backend.current()
     stream = context.resolve(stream)
     if context.framework.on_device(a) is not None:
@@ -40,17 +40,17 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
         layout = Layout(host, layout.dtype, order)
     route = direct_route(host, layout, bounds)
 
-    refusals: list[str] = []
+    no_room_messages: list[str] = []
 
-    def job(entry: Entry) -> Outcome:
+    def job(entry: Entry) -> JobStatus:
         extent, replaced = Extent(entry, route.span), entry.replaced_by(route.span)
         try:
             _reserve(store, extent, replaced)
         except OutOfMemoryError as error:  # This leaves the entry whole.
             entry.release(extent)
-            refusals.append(str(error))
-            return Outcome.RETRY if isinstance(error, ContendedError) else Outcome.DECLINED
-        store.apply_writes(entry)  # They came before this, and must not undo it later.
+            no_room_messages.append(str(error))
+            return JobStatus.RETRY if isinstance(error, ContendedError) else JobStatus.DECLINED
+        store.apply_writes(entry)  # Earlier writes must not invalidate the insert later.
         entry.monitor.invalidate(route.span)
         if extent.nbytes:
             entry.monitor.adopt(route.span, store.validate)
@@ -61,22 +61,22 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
             store.count(entry)
             context.device.note("insert")
         store.trace("insert", entry, ", by the caller")
-        return Outcome.DONE
+        return JobStatus.DONE
 
     while True:
         entry = store.add(context, owner, bounds, route.image, layout)
-        if (outcome := store.work_on(entry, job)) is Outcome.DONE:
+        if (status := store.work_on(entry, job)) is JobStatus.DONE:
             return
-        if outcome is Outcome.DECLINED:
-            raise OutOfMemoryError(refusals[-1])
-        if outcome is Outcome.UNAVAILABLE:
+        if status is JobStatus.DECLINED:
+            raise OutOfMemoryError(no_room_messages[-1])
+        if status is JobStatus.UNAVAILABLE:
             store.drop(entry, "replace")
 
 
 def _reserve(store: Store, extent: Extent, replaced: set[Extent]) -> None:
     entry = extent.entry
     entry.owned[extent] = None
-    growth = max(extent.nbytes - sum([old.charged or 0 for old in replaced]), 0)
+    growth = extent.growth_over(replaced)
     entry.set_busy((extent.start, extent.stop))
     try:
         reserve(store.lru(entry.context), extent, growth, needed=True)
@@ -85,7 +85,7 @@ def _reserve(store: Store, extent: Extent, replaced: set[Extent]) -> None:
 
 
 def _is_pointer(device: object) -> bool:
-    """An integer or a CUdeviceptr. Not CuPy's MemoryPointer, whose memory CuPy would free too."""
+    """Whether `device` is an integer or a CUdeviceptr. CuPy would free a MemoryPointer itself."""
     if isinstance(device, bool | float) or hasattr(device, "ptr"):
         return False
     return isinstance(device, np.integer) or (
@@ -121,7 +121,7 @@ def _adopt(store: Store, extent: Extent, ptr: int, source: Any, stream: Stream) 
     driver = context.driver
     was_idle = driver.call_relaxed(driver.is_idle, stream.handle)
     allocation.written = context.mark(stream.handle)
-    loans.record(extent, (extent.start, extent.stop), stream, for_good=True)
+    loans.note_lent(extent, (extent.start, extent.stop), stream, is_permanent=True)
     if was_idle:  # The caller may take the array for complete, and write it on any stream at once.
         driver.call_relaxed(driver.synchronize_stream, stream.handle)
     if source is None:  # Until here a failure leaves the pointer the caller's.

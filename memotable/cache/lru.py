@@ -10,9 +10,10 @@ from typing import Any, Protocol, TypeVar
 from memotable.cache.counters import Counters
 from memotable.cache.entry import DROPPED, Entry, Extent
 from memotable.cache.stats import Stats, snapshot
-from memotable.concurrency.reaper import reaper
+from memotable.concurrency.locks import Rank, may_wait_for
 from memotable.cuda.context import Context
-from memotable.cuda.device import Device, Resource
+from memotable.cuda.device import Device
+from memotable.cuda.resource import Resource
 from memotable.sizes import Size
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Table(Protocol):
     def forget_dead_contexts(self) -> None: ...
 
 
-class _Held(weakref.ref[Any]):
+class _LeaseRef(weakref.ref[Any]):
     """Queues itself when the last array over its extent has gone."""
 
     __slots__ = ("extent",)
@@ -50,11 +51,12 @@ def _first(order: Iterable[T]) -> T | None:
 
 
 class DeviceLRU:
-    """The table's lock guards all of it.
+    """One table's extents on one device, in order of eviction. The table's lock guards it.
 
-    Plain LRU gets no hit from a cycle that does not quite fit. So the ranges that were last evicted
-    are remembered as ghosts. One that comes back displaces the others only if it was used more
-    recently than the oldest of them. Otherwise it stays out, or is the next to go if it is needed.
+    Plain LRU gets no hit from a cycle that does not quite fit. So the addresses of recently evicted
+    ranges are remembered, as *ghosts*. A range that comes back displaces others only if it was used
+    more recently than the oldest of them. Otherwise it stays out, or if the call needs it, it goes
+    in as *cold*. Cold extents are evicted before *warm* ones, and a hit makes an extent warm.
     """
 
     def __init__(self, device: Device, table: Table) -> None:
@@ -63,7 +65,8 @@ class DeviceLRU:
         self.counters = Counters()
         self.nbytes = 0
         self.extents_added = 0
-        self.released_at = 0  # That count, when `release_hook_entries` last left nothing.
+        # `extents_added` when `release_hook_entries` last succeeded.
+        self.added_at_last_release = 0
         self.forget_lost: Callable[[], None] = lambda: None  # `GivingWay` replaces this.
         self.table = table
         self._lock = table.lock
@@ -71,10 +74,11 @@ class DeviceLRU:
         # The first two are in order of use, oldest first.
         self._cold: OrderedDict[Extent, None] = OrderedDict()
         self._warm: OrderedDict[Extent, None] = OrderedDict()
-        self._held: dict[Extent, _Held] = {}  # These were found to have arrays over them.
-        self._held_bytes = 0
-        self._returned: deque[_Held] = deque()
-        self._touched: set[Extent] = set()  # Only these can be in use without being held.
+        self._lent: dict[Extent, _LeaseRef] = {}  # These were found to have arrays over them.
+        self._lent_bytes = 0
+        self._returned: deque[_LeaseRef] = deque()
+        # Recently used. Any extent in use is here or in `_lent`.
+        self._touched: set[Extent] = set()
         self.waiting: set[Entry] = set()  # Their threads are waiting for other entries.
         self._ghosts: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Last use and size.
         self._ghost_bytes = 0
@@ -90,7 +94,7 @@ class DeviceLRU:
     # Order of use
 
     def touch(self, extent: Extent) -> None:
-        """The caller holds the table's lock."""
+        """With the table's lock: make `extent` the most recently used."""
         extent.last_use = time.monotonic()
         if extent in self._warm:
             self._warm.move_to_end(extent)
@@ -101,15 +105,15 @@ class DeviceLRU:
             return
         self._touched.add(extent)
 
-    def _hold_if_lent(self, extent: Extent) -> bool:
-        """Take an extent with arrays over it out of the order, so that no search meets it again."""
+    def _set_aside_if_lent(self, extent: Extent) -> bool:
+        """Move an extent that has arrays over it to `_lent`, where searches do not meet it."""
         if (lease := extent.lease()) is None:
             return False
-        held = _Held(lease, self._returned.append)
+        held = _LeaseRef(lease, self._returned.append)
         held.extent = extent
-        if extent.charged is not None and extent not in self._held:
-            self._held[extent] = held
-            self._held_bytes += extent.charged
+        if extent.charged is not None and extent not in self._lent:
+            self._lent[extent] = held
+            self._lent_bytes += extent.charged
             del (self._cold if extent in self._cold else self._warm)[extent]
         return True
 
@@ -118,13 +122,13 @@ class DeviceLRU:
             self._take_back_next()
 
     def _take_back_next(self) -> None:
-        if not self._returned:  # A finalizer or a handler has just emptied it.
+        if not self._returned:  # A finalizer or a signal handler has just emptied the queue.
             return
         held = self._returned[0]
         del self._returned[0]
-        if (extent := held.extent) in self._held and self._held[extent] is held:
-            del self._held[extent]
-            self._held_bytes -= extent.charged or 0
+        if (extent := held.extent) in self._lent and self._lent[extent] is held:
+            del self._lent[extent]
+            self._lent_bytes -= extent.charged or 0
             self._warm[extent] = None
             self._touched.add(extent)
             extent.last_use = time.monotonic()
@@ -134,16 +138,16 @@ class DeviceLRU:
             self._take_back_returned()
             busy = 0
             for extent in list(self._touched):
-                if not self._hold_if_lent(extent) and extent.entry.is_busy_with(extent):
+                if not self._set_aside_if_lent(extent) and extent.entry.is_busy_with(extent):
                     busy += extent.charged or 0
                 else:
                     self._touched.discard(extent)
             # A set never shrinks by itself, and listing it takes as long as when it was largest.
             self._touched = {*self._touched}
-            return self._held_bytes + busy
+            return self._lent_bytes + busy
 
     def recent_entries(self) -> set[Entry]:
-        """These include every entry that some thread is working on."""
+        """The recently used entries, which include all that some thread is working on."""
         return {extent.entry for extent in list(self._touched)}
 
     def idle_bytes(self) -> int:
@@ -161,7 +165,7 @@ class DeviceLRU:
         for _ in range(len(order)):
             if (extent := _first(order)) is None:
                 break
-            if not self._hold_if_lent(extent):
+            if not self._set_aside_if_lent(extent):
                 if not extent.entry.is_busy_with(extent):
                     return extent
                 self.touch(extent)
@@ -178,7 +182,7 @@ class DeviceLRU:
         return None if extent is None else self._evict(extent)
 
     def extents(self) -> list[Extent]:
-        """All but those that are known to have arrays over them."""
+        """The charged extents, except those that are known to have arrays over them."""
         with self._lock:
             self._take_back_returned()
             return [*self._cold, *self._warm]
@@ -191,12 +195,12 @@ class DeviceLRU:
         return all(extent.charged is None for extent in chosen)
 
     def _evict(self, extent: Extent) -> int | None:
-        """Return the bytes that went, or None if this thread cannot evict at all just now."""
+        """Evict an idle extent and return its bytes, or None if this thread cannot evict now."""
         nbytes = extent.entry.if_unlocked(lambda: self._evict_if_idle(extent))
         if nbytes is None:
             time.sleep(0)  # The lock's holder is about to begin work, or to let go.
             # Under the table's lock, that holder may be waiting for this very thread.
-            return 0 if reaper.may_wait_for_entry() else None
+            return 0 if may_wait_for(Rank.ENTRY) else None
         return nbytes
 
     def _evict_if_idle(self, extent: Extent) -> int:
@@ -211,7 +215,7 @@ class DeviceLRU:
         self.table.forget_dead_contexts()
 
     def shrink(self, limit: int) -> int:
-        """Evict idle extents until `limit` bytes are left, and return how many went."""
+        """Evict idle extents until `limit` bytes are left, and return how many extents went."""
         count, excess = 0, self.nbytes - limit
         while excess > 0 and (nbytes := self.evict_oldest()) is not None:
             excess -= nbytes
@@ -225,7 +229,7 @@ class DeviceLRU:
         return total // 2 if limit is None else limit.of(total)
 
     def cap(self, context: Context) -> int:
-        """The lowest of the table's caps. They may call a library, so hold no short lock."""
+        """The lowest of the table's caps. They may call a library, so hold no `Rank.SHORT` lock."""
         lowest = UNBOUNDED
         for cap in self.table.caps:
             if (most := cap(context)) is not None and most < lowest:
@@ -282,6 +286,7 @@ class DeviceLRU:
             return nbytes <= self.room_under(cap) and self.claim(extent, nbytes, cap, False)
 
     def claim(self, extent: Extent, nbytes: int, limit: int, warm: bool) -> bool:
+        """Charge `nbytes` for a new extent, and return False if that would exceed `limit`."""
         with self._lock:
             if self.nbytes + nbytes > limit:
                 return False
@@ -299,8 +304,8 @@ class DeviceLRU:
             extent.charged = nbytes
             self.counters.held = self.nbytes = self.nbytes + nbytes - before
             self.device.entry_bytes += nbytes - before
-            if extent in self._held:
-                self._held_bytes += nbytes - before
+            if extent in self._lent:
+                self._lent_bytes += nbytes - before
 
     def exchange(self, old: Iterable[Extent], new: Extent) -> None:
         """Pass the room of `old` to `new`, in one step so that no other thread can take it."""
@@ -310,7 +315,7 @@ class DeviceLRU:
             self._charge(new, new.nbytes)
 
     def unclaim(self, extent: Extent) -> None:
-        """This is safe to repeat."""
+        """Stop counting `extent`. This is safe to repeat."""
         with self._lock:
             self._charge(extent, 0)
             extent.charged = None
@@ -318,6 +323,6 @@ class DeviceLRU:
                 del self._warm[extent]
             elif extent in self._cold:
                 del self._cold[extent]
-            elif extent in self._held:
-                del self._held[extent]
+            elif extent in self._lent:
+                del self._lent[extent]
             self._touched.discard(extent)

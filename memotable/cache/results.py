@@ -1,4 +1,4 @@
-"""Making results out of an entry's extents, and checking them. The caller holds its lock."""
+"""Making results out of an entry's extents, and checking them, under the entry's lock."""
 
 import math
 
@@ -32,10 +32,10 @@ def copy_range(entry: Entry, span: Span, skip: list[Span], dst: int, stream: Str
             copy_part(extent, part, dst + part[0] - span[0], stream)
 
 
-def confirm(entry: Entry, span: Span, stream: Stream) -> None:
+def raise_if_lost(entry: Entry, span: Span) -> None:
     """Raise LostError if a part of `span` has given way."""
     if any(extent.lost for *_, extent in entry.extents.within(span)):
-        raise LostError("the memory has given way to another allocator")
+        raise LostError
 
 
 def gather(store: Store, entry: Entry, route: Route, dst: int, stream: Stream) -> None:
@@ -73,7 +73,7 @@ def read_back(entry: Entry, stream: Stream, pieces: list[Span]) -> list[bytes]:
             groups.setdefault(parts[0][2], []).append(piece)
     for extent, some in groups.items():
         if not loans.is_intact(extent, some, stream, reading=False):
-            continue  # It no longer shows what was sent.
+            continue  # The device's copy has been written, so it does not show what was sent.
         # Our own stream never waits for the user's work.
         on = context.stream if extent.allocation.is_ready_on(context.stream) else stream
         found.update(zip(some, _digests(extent, some, on), strict=True))

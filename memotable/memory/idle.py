@@ -10,26 +10,26 @@ from typing import Any, TypeVar
 
 from memotable.concurrency.interrupts import always
 from memotable.cuda.driver import Event, Listing, Pool, Stream
-from memotable.memory.allocation import Allocation, LostError
+from memotable.memory.allocation import MAX_FENCES, Allocation, LostError
 
 T = TypeVar("T")
 
-_MAX_FENCES = 16  # With this many, those that have been passed are let go.
-_LOST = "the memory has given way to another allocator"
-
 
 class IdleAllocation(Allocation):
-    """Whatever relies on its memory raises LostError once that has gone."""
+    """An allocation that can give way. Once it has, any use of its memory raises LostError."""
 
     __slots__ = ("_fences", "_listing", "is_listed")
 
     _listing: Listing
-    # Those of the block's fences that a use may record again, by stream key. Each of these streams
+    # The fence that each stream records again after a use, by stream key. Each of these streams
     # follows the last write.
     _fences: dict[int, Event]
 
-    def enrol(self, pool: Pool, is_listed: bool) -> None:
-        """Call this first. With `is_listed`, it must have been allocated on our own stream."""
+    def register(self, pool: Pool, is_listed: bool) -> None:
+        """Make the listing, before any other call. With `is_listed`, list the block at once.
+
+        In that case the block must have been allocated on memotable's own stream.
+        """
         context, block, own = self.context, self.block, self.context.stream
         self._fences, self.is_listed = {}, False
         self._listing = block.listing = context.driver.listing(
@@ -52,7 +52,7 @@ class IdleAllocation(Allocation):
         listing, fence = self._listing, None
         try:
             if not listing.take():
-                raise LostError(_LOST)
+                raise LostError
             fence = self._fences.get(stream.key) or self._add_stream(stream)
             self.is_read = True
             return work(*arguments)
@@ -68,7 +68,7 @@ class IdleAllocation(Allocation):
     def _add_stream(self, stream: Stream) -> Event:
         """Order `stream` after the last write, and return a new fence for it."""
         block, driver = self.block, self.context.driver
-        if len(block.fences) >= _MAX_FENCES:
+        if len(block.fences) >= MAX_FENCES:
             self._fences = {}
             driver.call_relaxed(block.pass_fences)
         driver.wait_event(stream.handle, block.written)
@@ -92,7 +92,7 @@ class IdleAllocation(Allocation):
         return stream.key in self._fences or super().is_ready_on(stream)
 
     def follow_uses(self, stream: Stream) -> bool:
-        """While it is listed, a use that is queued on another stream is not followed.
+        """As for any allocation, but while listed, return False if another stream's use is queued.
 
         That use may be behind a kernel, for which the program's own copy would not have waited.
         """
@@ -117,10 +117,10 @@ class IdleAllocation(Allocation):
     def _withdraw(self) -> None:
         self._fences, self.is_listed = {}, False
         if not self._listing.withdraw():
-            raise LostError(_LOST)
+            raise LostError
 
     def relist(self) -> None:
-        """In relaxed mode: list it again, if its arrays have gone and its streams can be fenced."""
+        """In relaxed mode: list the block again, if it has no arrays and can be fenced."""
         block, listing = self.block, self._listing
         if self.is_listed or self.lease() is not None or block.written is None:
             return

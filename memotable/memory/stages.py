@@ -12,8 +12,9 @@ from memotable.concurrency.interrupts import Guard, reraise_interrupt
 from memotable.concurrency.locks import try_to_collect
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
-from memotable.cuda.device import Cache, Device, Resource
+from memotable.cuda.device import Cache, Device
 from memotable.cuda.driver import Stream
+from memotable.cuda.resource import Resource
 from memotable.errors import BackendError, OutOfMemoryError
 from memotable.memory.allocation import Allocation
 from memotable.memory.block import State
@@ -23,13 +24,14 @@ from memotable.sizes import format_size
 T = TypeVar("T")
 A = TypeVar("A", bound=Allocation)
 
-_ROUNDS = 4  # Other threads can take what one round has freed.
-_READ_EVERY = 0.25  # Seconds between the readings that allocations take for the report's timeline.
+_MAX_ROUNDS = 4  # Other threads can take what one round has freed.
+_MEM_INFO_PERIOD_S = 0.25  # How often allocations read free memory for the report's timeline.
 
 
 def collect() -> None:
-    """A full collection, also where automatic ones are off."""
-    # Another thread's collection ends soon. One that has called this finalizer never does.
+    """Run a full garbage collection, even if automatic ones are off."""
+    # Retry, since another thread's collection ends soon. Give up in the end, since a collection
+    # that has called us from a finalizer cannot end first.
     for _ in range(200):
         if try_to_collect(2):
             return
@@ -50,7 +52,8 @@ def finish_frees(context: Context) -> None:
     # The waits are outside the reaper's lock, which other threads' calls need meanwhile.
     context.backend.sweep()
     for other in live_contexts(context):
-        # Only this can tell that a borrowed stream is done, and it would break a capture.
+        # Only a context synchronization shows that a borrowed stream is done, and that would break
+        # a capture.
         if other.deferred and not _capturing(context):
             _wait_for_deferred(other)
     wait_for_pending(context.device)
@@ -78,7 +81,7 @@ def _wait_for_deferred(context: Context) -> None:
 
 
 def _wait_for_copies(context: Context) -> None:
-    """A copy in flight keeps its device array, even one that its caller has dropped."""
+    """Wait for the copies in flight, which hold device arrays that callers may have dropped."""
     for copy in list(context.backend.pending_copies):
         if copy.context.device is context.device:
             with context.driver.best_effort():
@@ -126,7 +129,7 @@ def evict(caches: Sequence[Cache], nbytes: float) -> int:
 def _stages(context: Context, refusal: Refusal, thorough: bool) -> Iterator[None]:
     """Yield each time that there may be more room."""
 
-    def settle() -> Iterator[None]:
+    def free_and_trim() -> Iterator[None]:
         finish_frees(context)
         yield
         trim(context)
@@ -142,19 +145,19 @@ def _stages(context: Context, refusal: Refusal, thorough: bool) -> Iterator[None
         for doublings in range(48):
             if not evict(refusal.helpful_caches(), max(refusal.nbytes, 1) << max(doublings - 2, 0)):
                 return
-            yield from settle()
+            yield from free_and_trim()
 
     context.backend.sweep()
     yield
     trim(context)
     yield
     yield from trim_others()
-    yield from settle()
+    yield from free_and_trim()
     yield from evictions()
     if thorough:
         _wait_for_copies(context)
         collect()
-        yield from settle()
+        yield from free_and_trim()
         yield from trim_others()
         yield from evictions()
 
@@ -186,10 +189,11 @@ def retry_with_reclaim(
 ) -> T:
     """Retry an allocation that `resource`, or by default the library's allocator, has refused.
 
-    Without `thorough`, it is not worth a collection.
+    `attempt` is called after each reclaim stage. Only a `thorough` retry waits for copies in flight
+    and collects garbage.
     """
     device, refusal, cause = context.device, Refusal(context, resource, nbytes), ""
-    for _ in range(_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         progress = device.released_bytes
         hopeless = refusal.is_hopeless()
         for _stage in [None] if hopeless else _stages(context, refusal, thorough):
@@ -227,14 +231,19 @@ def out_of_memory(context: Context, nbytes: int, cause: str) -> OutOfMemoryError
 def allocate(
     context: Context, resource: Resource, nbytes: int, stream: Stream, thorough: bool = True
 ) -> Allocation:
-    """Memory from `resource`. The context must be current."""
+    """Allocate from `resource`, reclaiming memory if it refuses. The context must be current."""
     return allocate_as(Allocation, context, resource, nbytes, stream, thorough)
 
 
 def allocate_as(
-    kind: type[A], context: Context, resource: Resource, nbytes: int, stream: Stream, thorough: bool
+    allocation_class: type[A],
+    context: Context,
+    resource: Resource,
+    nbytes: int,
+    stream: Stream,
+    thorough: bool,
 ) -> A:
-    allocation = kind(context, None, 0, 0, stream)
+    allocation = allocation_class(context, None, 0, 0, stream)
     if not nbytes:
         return allocation
     context.device.resources.add(resource)
@@ -250,7 +259,7 @@ def _allocate(
     allocation: Allocation, resource: Resource, nbytes: int, stream: Stream, thorough: bool
 ) -> None:
     device = allocation.context.device
-    if not device.usage or time.monotonic() - device.usage[-1][0] > _READ_EVERY:
+    if not device.usage or time.monotonic() - device.usage[-1][0] > _MEM_INFO_PERIOD_S:
         device.note_free(allocation.context.driver.mem_info()[0])
     try:
         return allocation.allocate(resource, nbytes, stream.handle)

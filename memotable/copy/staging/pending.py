@@ -17,7 +17,7 @@ from memotable.libraries.inputs import keep_memory
 
 
 class _Box(list[object]):
-    """Unlike its base, this takes weak references."""
+    """A list that takes weak references."""
 
 
 class PendingCopy:
@@ -34,15 +34,15 @@ class PendingCopy:
     ) -> None:
         self.context = context
         self.error: Exception | None = None
-        self.over = False
-        # NumPy refuses to resize an array that is referred to. So whoever is told that the copy has
-        # ended empties this box, without waiting for the reaper.
+        self.is_finished = False
+        # NumPy refuses to resize an array that is referred to. So the host array is kept in a box,
+        # which `settle` empties as soon as the copy has ended, without waiting for the reaper.
         box = _Box([] if host is None else [host, keep_memory(host)])
         self._box = weakref.ref(box)
         self._keep: object = keep, stream, on_complete, box
         self._span = (0, 0) if host is None else extent(host)
         self._pin = pin
-        self._on_complete = on_complete  # This is the host's part, once the device's is done.
+        self._on_complete = on_complete  # The host's work, once the device's is done.
         self._callbacks: list[Callable[[], object]] = []
         self._finishing = ranked_lock(Rank.COPY)
         self._event = context.mark(stream.handle)
@@ -61,24 +61,27 @@ class PendingCopy:
         return overlap(span, self._span) or bool(own and pin and own.shares_a_pin(pin))
 
     def settle(self, wait: bool) -> bool:
-        """For a user's thread. Without `wait` this leaves the unpinning, which can block."""
-        if not self.over and not self.context.check_alive():
+        """On a user's thread: finish the copy if it has ended, and return whether it has.
+
+        Without `wait`, the unpinning is left to the reaper, since it can block.
+        """
+        if not self.is_finished and not self.context.check_alive():
             self.abandon(None)
-        if not self.over:
+        if not self.is_finished:
             try:
                 with self.context:
-                    self._finish_if_passed(wait)
+                    self._finish_if_done(wait)
             except BackendError as error:
                 self.abandon(error)
-        if self.over and wait:
-            self._let_go()
+        if self.is_finished and wait:
+            self._release()
             reaper.drop_now()
-        if self.over and self.error is None and (box := self._box()) is not None:
+        if self.is_finished and self.error is None and (box := self._box()) is not None:
             box.clear()
-        return self.over
+        return self.is_finished
 
-    def _finish_if_passed(self, wait: bool) -> None:
-        if self.over:
+    def _finish_if_done(self, wait: bool) -> None:
+        if self.is_finished:
             return
         driver = self.context.driver
         self._waiters += 1
@@ -93,7 +96,7 @@ class PendingCopy:
 
     def _finish(self, error: Exception | None) -> None:
         with self._finishing:
-            if self.over:
+            if self.is_finished:
                 return
             try:
                 if error is None and self._on_complete is not None:
@@ -101,11 +104,11 @@ class PendingCopy:
             except Exception as failure:
                 reraise_interrupt(failure)
                 error = failure
-            self._on_complete, self.error, self.over = None, error, True
-        self._call_back()
+            self._on_complete, self.error, self.is_finished = None, error, True
+        self._run_callbacks()
 
-    def _call_back(self) -> None:
-        """Whoever lets go calls this again, in case an interrupt has left some out."""
+    def _run_callbacks(self) -> None:
+        """Run the callbacks that are left. `_release` repeats this in case of an interrupt."""
         while self._callbacks:
             with self._finishing:
                 if self._callbacks:
@@ -113,8 +116,8 @@ class PendingCopy:
                     callback()
                     del self._callbacks[:1]
 
-    def _let_go(self) -> None:
-        self._call_back()
+    def _release(self) -> None:
+        self._run_callbacks()
         if (pin := self._pin) is not None:
             pin.release()
         reaper.drop_later(self._keep)
@@ -125,19 +128,19 @@ class PendingCopy:
         self.context.backend.pending_copies.pop(self, None)
 
     def advance(self) -> bool:
-        self._finish_if_passed(wait=False)
-        if over := self.over:
-            self._let_go()
-        return over
+        self._finish_if_done(wait=False)
+        if is_finished := self.is_finished:
+            self._release()
+        return is_finished
 
     def abandon(self, error: Exception | None) -> None:
-        if error is not None and not self.over and self.context.check_alive():
+        if error is not None and not self.is_finished and self.context.check_alive():
             leaked.append((self._keep, self._pin))  # The copy may still be running.
             self._pin = None
         self._finish(
             error or BackendError("the context was destroyed before the copy was seen to end")
         )
-        self._let_go()
+        self._release()
 
     def notify(self, callback: Callable[[], object]) -> bool:
         """Have `callback` called at the end, or return False if that has passed.
@@ -145,6 +148,6 @@ class PendingCopy:
         It must not block, and is called again if it is interrupted.
         """
         with self._finishing:
-            if not self.over:
+            if not self.is_finished:
                 self._callbacks.append(callback)
-            return not self.over
+            return not self.is_finished

@@ -17,16 +17,19 @@ from memotable.host.packing import pack, unpack
 from memotable.host.ranges import cut
 from memotable.sizes import MiB
 
-_PIECE = 4 * MiB
+_PIECE_BYTES = 4 * MiB
 
 
 def _pieces(image: Image, spans: Sequence[Span]) -> list[Span]:
     itemsize = image.dtype.itemsize or 1
-    return cut(spans, (_PIECE // itemsize or 1) * itemsize)
+    return cut(spans, (_PIECE_BYTES // itemsize or 1) * itemsize)
 
 
 def _needs_no_buffer(driver: Driver, image: Image, start: int, stop: int) -> bool:
-    """The driver would read pinned memory later, and refuses a copy that is partly pinned."""
+    """Whether the driver can copy the range itself, which must be plain and pageable.
+
+    The driver would read pinned memory later, and refuses a copy that is partly pinned.
+    """
     first, last = image.address + start, image.address + stop - 1
     return image.plain and not driver.pinned_span(first) and not driver.pinned_span(last)
 

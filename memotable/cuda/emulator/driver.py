@@ -85,7 +85,7 @@ class EmulatedDriver(EmulatedContexts):
         return device.total - device.used, device.total
 
     def malloc(self, nbytes: int) -> int:
-        """This also stands for other libraries' allocations, so listed blocks give way to it."""
+        """Allocate a block. This stands for other libraries' calls too, so idle blocks give way."""
         self._unsafe_call("an allocation")
         device = self._device()
         if nbytes <= 0:
@@ -110,15 +110,15 @@ class EmulatedDriver(EmulatedContexts):
         self._unsafe_call("a free")
         with self._lock:
             cell = self._heap.cells.get(ptr)
-            if cell is None or not (cell.nbytes or cell.leaving):
+            if cell is None or not (cell.nbytes or cell.freeing_owner):
                 self._fail(f"a double free, or a free of the stray pointer {ptr:#x}")
-            if (cell.owner or cell.leaving) is not self._current():
+            if (cell.owner or cell.freeing_owner) is not self._current():
                 self._fail(f"a free of {ptr:#x} under the wrong context")
-            device, nbytes, cell.leaving = self._device(), cell.nbytes, self._current()
+            device, nbytes, cell.freeing_owner = self._device(), cell.nbytes, self._current()
             if nbytes:
                 self._heap.release(cell)
                 device.used -= nbytes
-        cell.leaving = None
+        cell.freeing_owner = None
 
     def allocation_size(self, ptr: int) -> int | None:
         cell = self._heap.cells.get(ptr)
@@ -166,7 +166,7 @@ class EmulatedDriver(EmulatedContexts):
         queue = self._own_queue(stream, "a free")
         with self._lock:
             cell = self._heap.cells.get(ptr)
-            if cell is None or not isinstance(pool := cell.owner or cell.leaving, Pool):
+            if cell is None or not isinstance(pool := cell.owner or cell.freeing_owner, Pool):
                 self._fail(f"a double free, or a free of the stray pointer {ptr:#x}")
             if pool.device is not self._device():
                 self._fail(f"a free of {ptr:#x} under a context of the wrong device")
@@ -179,9 +179,9 @@ class EmulatedDriver(EmulatedContexts):
                     pool.idle += nbytes
                     pool.shrink(max(pool.keep - pool.used, 0))
 
-            cell.owner, cell.leaving = None, pool
+            cell.owner, cell.freeing_owner = None, pool
             self._scheduler.submit(queue, free)
-        cell.leaving = None
+        cell.freeing_owner = None
 
     def pool_idle(self, pool: Pool) -> int:
         return pool.idle
@@ -208,7 +208,7 @@ class EmulatedDriver(EmulatedContexts):
         return lambda: cell.nbytes > 0 and cell.generation == generation
 
     def _host_side(self, start: int, nbytes: int) -> _Check | None:
-        """None for pageable memory."""
+        """A check that the range is still pinned, or None if it is pageable."""
         first, last = self.pinned_span(start), self.pinned_span(start + nbytes - 1)
         if first != last:
             self._fail(f"a copy at {start:#x} spans the edge of a page-locked range")

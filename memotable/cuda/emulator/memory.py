@@ -1,4 +1,4 @@
-"""Emulated device memory. The backend's lock guards all of it."""
+"""Emulated device memory. The scheduler's lock guards all of it."""
 
 import bisect
 import mmap
@@ -13,10 +13,11 @@ from memotable.host.memory import address, map_private
 from memotable.sizes import KiB, MiB
 
 POISON = 0xDD
-_ALIGNMENT = 256
-_SLAB = 4 * MiB
-_SHARES_A_SLAB = 256 * KiB
-_POISONED_WHOLE = 16 * MiB  # A larger block has only its ends poisoned, and the rest is dropped.
+_ALIGNMENT_BYTES = 256
+_SLAB_BYTES = 4 * MiB
+_MAX_SLAB_BLOCK_BYTES = 256 * KiB
+# A larger block has only its ends poisoned, and the rest is dropped.
+_MAX_POISONED_BYTES = 16 * MiB
 
 
 @dataclass(eq=False)
@@ -66,9 +67,9 @@ class Cell:
     generation: int = 0  # tells a block from a later one at the same address
     device: int = 0
     owner: object = None  # a context or a pool
-    # This is the owner while a free is under way. An interrupted free is repeated, so the address
-    # must not be used again until one has returned.
-    leaving: object = None
+    # The owner while a free is under way. An interrupted free is repeated, so the address must not
+    # be used again until a free has returned.
+    freeing_owner: object = None
 
     def __post_init__(self) -> None:
         self.ptr = address(self.data)
@@ -84,10 +85,10 @@ class Heap:
         self._slab: Array = np.empty(0, np.uint8)
 
     def allocate(self, nbytes: int, device: int, owner: object) -> int:
-        """This is atomic."""
-        size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        """Take a cell of at least `nbytes`, atomically, and return its address."""
+        size = -(-nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         free = self._free.setdefault(size, [])
-        if not free or free[-1].leaving is not None:
+        if not free or free[-1].freeing_owner is not None:
             free.append(self._carve(size))
         cell = free[-1]
         del free[-1]
@@ -96,9 +97,10 @@ class Heap:
         return cell.ptr
 
     def release(self, cell: Cell) -> None:
-        """This is atomic."""
+        """Poison a cell and put it on its free list, atomically."""
         free = self._free.setdefault(cell.data.size, [])
-        if cell.mapping is not None and sys.platform == "linux" and cell.nbytes > _POISONED_WHOLE:
+        is_large = cell.nbytes > _MAX_POISONED_BYTES
+        if cell.mapping is not None and sys.platform == "linux" and is_large:
             cell.mapping.madvise(mmap.MADV_DONTNEED)
             cell.data[: 64 * KiB] = cell.data[-64 * KiB :] = POISON
         else:
@@ -116,12 +118,12 @@ class Heap:
         return None
 
     def _carve(self, size: int) -> Cell:
-        if size > _SHARES_A_SLAB:
+        if size > _MAX_SLAB_BLOCK_BYTES:
             mapping = map_private(size)
             cell = Cell(np.frombuffer(mapping, np.uint8), mapping)
         else:
             if self._slab.size < size:
-                self._slab = np.frombuffer(map_private(_SLAB), np.uint8)
+                self._slab = np.frombuffer(map_private(_SLAB_BYTES), np.uint8)
             cell, self._slab = Cell(self._slab[:size], None), self._slab[size:]
         cell.data[: 64 * KiB] = POISON  # New memory is not zeroed.
         self.cells[cell.ptr] = cell

@@ -9,9 +9,9 @@ from memotable.concurrency.cleanup import leaked, warn_from_cleanup
 from memotable.concurrency.locks import short_lock
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Driver, Pool, Stream
 from memotable.cuda.framework import Cap
+from memotable.cuda.resource import Resource
 from memotable.errors import BackendError
 from memotable.memory.resources.base import LiveBlocks, OnBackend, check_size
 from memotable.sizes import parse_size
@@ -86,13 +86,13 @@ class DriverResource(OnBackend):
 class _Settling:
     """A task that waits for memotable's own stream once a pool's frees have paused.
 
-    The driver gives back no block until a wait has seen its free end. This does not keep an
-    ordinary resource alive, and so also empties the pool of one that has died meanwhile.
+    The driver gives back no block until a wait has seen its free end. Without `trim`, the task
+    holds no reference to the resource, so it also empties the pool of one that has died meanwhile.
     """
 
     def __init__(self, context: Context, trim: Callable[[], int] | None = None) -> None:
         self.context = context
-        self._trim = trim  # It makes that wait itself.
+        self._trim = trim  # If given, it is called in place of the wait, and waits itself.
         self._last_free = 0.0
 
     def note_free(self, context: Context) -> None:
@@ -135,7 +135,7 @@ class PoolResource(OnBackend):
         self._live_blocks: LiveBlocks[None] = LiveBlocks(self)
         self._lock = short_lock()
         self._pools: dict[int, Pool] = {}  # by device
-        self._settlings: dict[int, _Settling] = {}  # by device
+        self._delayed_trims: dict[int, _Settling] = {}  # by device
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
         """Return a pointer from the current device's pool, for work queued on `stream`.
@@ -159,12 +159,12 @@ class PoolResource(OnBackend):
                 context.device.resources.add(self)
                 # The finalizer must not hold the driver, which holds the default pool.
                 reaper.finalize(self, _release_pools, (weakref.ref(context.driver), self._pools))
-                self._settlings[context.device.ordinal] = self._new_settling(context)
+                self._delayed_trims[context.device.ordinal] = self._new_delayed_trim(context)
                 keep = self._keep.of(context.device.total)
                 self._pools[context.device.ordinal] = context.driver.create_pool(keep)
             return self._pools[context.device.ordinal]
 
-    def _new_settling(self, context: Context) -> _Settling:
+    def _new_delayed_trim(self, context: Context) -> _Settling:
         return _Settling(context)
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
@@ -180,8 +180,8 @@ class PoolResource(OnBackend):
         """
         context = self._context()
         # The daemon must not touch any other context.
-        if context.primary and (settling := self._settlings.get(context.device.ordinal)):
-            settling.note_free(context)
+        if context.primary and (delayed_trim := self._delayed_trims.get(context.device.ordinal)):
+            delayed_trim.note_free(context)
         self._live_blocks.take(ptr, ptr)
         try:
             context.driver.pool_free(ptr, stream)
@@ -223,16 +223,16 @@ def _release_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]])
 
 
 class DefaultPool(PoolResource):
-    """Trims itself when things go quiet, because other processes cannot take its idle memory."""
+    """A pool that trims itself once frees pause, since other processes cannot take its memory."""
 
-    def _new_settling(self, context: Context) -> _Settling:
+    def _new_delayed_trim(self, context: Context) -> _Settling:
         return _Settling(context, self.trim)
 
     def handle(self, context: Context) -> Pool:
-        """The driver's pool, once a block has come from it.
+        """The driver's pool. A block must have been allocated from it already.
 
-        A block that is freed behind this resource's back stays in the ledger, until its address is
-        used again. That may be before its owner learns of the free, so it cannot be struck out.
+        A block that the interposer frees stays in `_live_blocks` until its address is used again.
+        That can happen before its owner learns of the free, so the owner must not remove it.
         """
         return self._pools[context.device.ordinal]
 

@@ -9,8 +9,8 @@ from memotable.concurrency.interrupts import Guard
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.backends import get_backend
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Resource
 from memotable.cuda.driver import Stream
+from memotable.cuda.resource import Resource
 from memotable.errors import MemoTableError
 from memotable.memory import stages
 from memotable.memory.block import Block, State
@@ -30,7 +30,7 @@ class Scope:
         context = self._backend.current()
         stream = context.resolve(None)
         self._free_returned(context, stream)
-        # The reaper frees whatever this scope does not get round to.
+        # The reaper frees any block that this scope does not.
         allocation = stages.allocate(context, self._resource, nbytes, stream)
         lease = allocation.lend()
         watch = weakref.ref(lease, self._returned.append)
