@@ -1,10 +1,14 @@
+import compileall
 import contextlib
 import functools
+import gc
 import os
+import sys
 
+import heap
 import numpy as np
 import pytest
-from support import CudaControls, why_no_cuda
+from support import ROOT, CudaControls, why_no_cuda
 
 import memotable
 from memotable._native import loader
@@ -17,15 +21,21 @@ from memotable.testing import EmulatedBackend
 
 # Streams that share one of the driver's queues wait for each other, which `hold` would show.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+# In each new interpreter, OpenBLAS would start a spinning thread for every core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-def pytest_configure():
+def pytest_configure(config):
     vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs it, and NumPy 2.5 has none.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     name = "emulated" if why_no_cuda() else "cuda"
     os.environ["MEMOTABLE_BACKEND"] = name  # also for the processes that tests start
     if name == "emulated":  # The emulator would take a GPU's pointers for the host's.
         os.environ["JAX_PLATFORMS"] = "cpu"
+    # Hundreds of new interpreters would otherwise each compile the package.
+    if sys.dont_write_bytecode and os.access(ROOT, os.W_OK) and not hasattr(config, "workerinput"):
+        for folder in "memotable", "tests/helpers":
+            compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -50,6 +60,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the copy engine")
     if item.get_closest_marker("watch") and not registry.start():
         pytest.skip("needs the kernel's write watch")
+
+
+@pytest.fixture(autouse=True)
+def small_heap(request):
+    """Collections and searches for holders see little besides what the test itself has made."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if any(map(request.node.get_closest_marker, ("whole_heap", "cuda"))):
+            gc.unfreeze()
+        else:
+            heap.freeze()
+            heap.narrow_searches(monkeypatch, request.node)
+        yield
 
 
 @pytest.fixture

@@ -51,17 +51,15 @@ class Recorder:
 
 @contextlib.contextmanager
 def no_gc():
-    """No automatic collections, and quick forced ones: what exists already is left out.
+    """No automatic collections.
 
     Other libraries' callbacks are taken off, since CPython discards a signal that lands in one.
     """
     callbacks, gc.callbacks[:] = list(gc.callbacks), []
     gc.disable()
-    gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze()
         gc.enable()
         gc.callbacks[:0] = callbacks
 

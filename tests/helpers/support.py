@@ -36,7 +36,8 @@ def why_no_cuda():
 def random(nbytes, dtype=np.int32, seed=0):
     """A new array that owns its memory."""
     dtype = np.dtype(dtype)
-    return np.random.default_rng(seed).integers(1, 100, nbytes // dtype.itemsize).astype(dtype)
+    values = np.random.default_rng(seed).integers(1, 100, nbytes // dtype.itemsize, np.int16)
+    return values.astype(dtype)
 
 
 def host(d):

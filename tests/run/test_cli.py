@@ -78,7 +78,7 @@ def test_a_program_can_still_configure_numpy(python, write, options):
     code = """
         import os, sys
         print("numpy" in sys.modules)
-        os.environ |= {"OMP_NUM_THREADS": "1", "NUMPY_MADVISE_HUGEPAGE": "0"}
+        os.environ |= {"OPENBLAS_NUM_THREADS": "2", "NUMPY_MADVISE_HUGEPAGE": "0"}
         import numpy
         x = numpy.random.default_rng(0).random(1_000_003)
         print((x @ x).hex(), numpy._core.multiarray._get_madvise_hugepage())

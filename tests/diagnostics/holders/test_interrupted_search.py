@@ -25,6 +25,7 @@ def state():
     return found
 
 
+@pytest.mark.whole_heap  # Narrowing the search would add thousands of points to pass.
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_a_signal_may_land_wherever_a_scope_begins_or_ends(library, monkeypatch):
     pytest.importorskip(library)

@@ -17,6 +17,7 @@ from support import KiB, MiB
 import memotable
 from memotable.libraries.cupy import memory as cupy_memory
 from memotable.libraries.jax import memory as jax_memory
+from memotable.libraries.memory import PoolUsage
 from memotable.libraries.numba import memory as numba_memory
 from memotable.libraries.torch import memory as torch_memory
 
@@ -89,7 +90,7 @@ def test_a_failed_allocation_makes_numbas_deferred_frees(emulator, numba):
 
 def test_a_device_that_only_a_library_uses_is_described(table, emulator):
     library = types.SimpleNamespace(name="torch", devices=lambda: [1])
-    library.pool = lambda device: torch_memory.Pool(MiB, 2 * MiB) if device else None
+    library.pool = lambda device: PoolUsage(MiB, 2 * MiB) if device else None
     emulator.framework.libraries = [library]
     first, second = table.report(holders=False).to_dict()["devices"]
     assert (first["pools"], second["device"], second["split"]["torch_pool"]) == ([], 1, 3 * MiB)

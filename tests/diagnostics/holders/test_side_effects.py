@@ -21,6 +21,7 @@ from memotable.diagnostics.holders import Holder, Question, find_holders
 from memotable.diagnostics.search.walk import Walk
 
 
+@pytest.mark.whole_heap
 def test_runs_no_user_code(app, arrays, no_gc):
     calls = []
 
@@ -63,6 +64,7 @@ def test_runs_no_user_code(app, arrays, no_gc):
     assert found[0].path.endswith("[<Key>][0]")
 
 
+@pytest.mark.whole_heap
 @pytest.mark.parametrize("seconds", [0, 60])
 def test_keeps_nothing_alive(app, arrays, no_gc, seconds):
     local = arrays.new()
