@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from changing import HIT, SIZES, call, same, settle
+from changing import HIT, SIZES, call, settle
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
-from support import MiB, host, random
+from support import MiB, host, random, same
 
 import memotable
 

@@ -2,8 +2,8 @@ import pickle
 
 import numpy as np
 import pytest
-from lifetimes import allocated, same
-from support import KiB, pointer, random
+from lifetimes import allocated
+from support import KiB, pointer, random, same
 
 import memotable
 
@@ -20,7 +20,7 @@ def test_a_buffer_describes_the_entrys_own_array(table):
     assert (buffer.shape, buffer.dtype, buffer.nbytes) == (x.shape, x.dtype, x.nbytes)
     assert buffer.ptr == pointer(buffer.array) == pointer(table.shared(x))
     assert buffer.__cuda_array_interface__["data"] == (buffer.ptr, False)
-    assert same(table.xp.from_dlpack(buffer), x)
+    same(table.xp.from_dlpack(buffer), x)
     assert f"{buffer.ptr:#x}" in repr(buffer)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(buffer)
@@ -98,6 +98,6 @@ def test_an_export_follows_the_stream_that_the_buffer_was_asked_on(
         exported = buffer.__dlpack__() if export == "__dlpack__" else getattr(buffer, export)
         assert not current.done
     current.synchronize()
-    assert same(buffer.array, x)
+    same(buffer.array, x)
     if export != "__dlpack__" and table.backend.name == "cuda":
         assert exported["stream"] == current.ptr

@@ -1,8 +1,7 @@
 """Caps: bounds on a table that others set, and that can change at any time."""
 
 import pytest
-from lifetimes import same
-from support import KiB, MiB, random
+from support import KiB, MiB, random, same
 
 from memotable import MemoTable
 from memotable.api import store_of
@@ -21,7 +20,7 @@ def test_the_lowest_of_the_caps_and_the_limit_holds(backend, limit, held, how):
         store_of(table).caps += [lambda _: None, lambda _: 3 * SIZE, lambda _: 5 * SIZE]
         xs = arrays(8)
         for x in xs:
-            assert same(getattr(table, how)(x), x)
+            same(getattr(table, how)(x), x)
         assert table.stats().peak_bytes == held * SIZE
         assert xs[-1] in table
 
@@ -30,10 +29,10 @@ def test_the_lowest_of_the_caps_and_the_limit_holds(backend, limit, held, how):
 def test_a_cap_never_makes_a_call_fail(table, cap):
     store_of(table).caps.append(lambda _: cap)
     x, y = arrays(2)
-    assert same(table.asarray(x), x)
+    same(table.asarray(x), x)
     assert table.stats().peak_bytes == 0
-    assert same(table.shared(x), x)
-    assert same(table.shared(y), y)
+    same(table.shared(x), x)
+    same(table.shared(y), y)
     assert table.stats().peak_bytes == SIZE
 
 
@@ -41,7 +40,7 @@ def test_an_array_larger_than_a_cap_is_partly_resident(table):
     store_of(table).caps.append(lambda _: 2 * MiB)
     x = random(3 * MiB)
     for _ in range(2):
-        assert same(table.asarray(x), x)
+        same(table.asarray(x), x)
     assert (table.stats().peak_bytes, table.stats().bytes_uploaded) == (2 * MiB, 4 * MiB)
 
 
@@ -59,7 +58,7 @@ def test_enforcing_a_lowered_cap_evicts_the_oldest_idle_entries(table):
     caps[0] = 0
     store.enforce_caps()
     assert len(table) == 1
-    assert same(kept, xs[0])
+    same(kept, xs[0])
 
 
 def test_each_device_is_asked_about_in_its_own_context(emulator):

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from changing import same
 from lifetimes import small_device
-from support import KiB, MiB, random
+from support import KiB, MiB, random, same
 
 import memotable
 from memotable import MemoTable

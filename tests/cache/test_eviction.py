@@ -4,8 +4,8 @@ import weakref
 
 import numpy as np
 import pytest
-from lifetimes import Cycle, allocated, no_gc, same, small_device
-from support import GiB, KiB, MiB, pointer, random
+from lifetimes import Cycle, allocated, no_gc, small_device
+from support import GiB, KiB, MiB, pointer, random, same
 
 import memotable
 from memotable import MemoTable, OutOfMemoryError
@@ -33,7 +33,7 @@ def device():
 
 def test_cyclic_garbage_makes_room_under_a_limit(four):
     for x in arrays(50):
-        assert same(Cycle(x, four.shared(x)).contents[1], x)
+        same(Cycle(x, four.shared(x)).contents[1], x)
     assert four.stats().peak_bytes == 4 * SIZE
 
 
@@ -41,15 +41,15 @@ def test_cyclic_garbage_makes_room_under_a_limit(four):
 def test_cyclic_garbage_makes_room_on_a_full_device(how):
     with small_device(4 * SIZE) as emulator, MemoTable(backend=emulator) as table:
         for x in arrays(50):
-            assert same(Cycle(x, getattr(table, how)(x)).contents[1], x)
+            same(Cycle(x, getattr(table, how)(x)).contents[1], x)
 
 
 def test_idle_entries_go_and_come_back_but_one_in_use_stays(four):
     first, *rest = arrays(10)
     view = four.shared(first)[1:]
     for x in rest * 2:
-        assert same(four.shared(x), x)
-    assert same(view, first[1:])
+        same(four.shared(x), x)
+    same(view, first[1:])
     assert pointer(four.shared(first)[1:]) == pointer(view)
     stats = four.stats()
     assert (stats.misses, stats.evictions, stats.peak_bytes) == (19, 15, 4 * SIZE)
@@ -68,10 +68,10 @@ def test_with_all_in_use_shared_fails_and_asarray_goes_uncached(four):
     with pytest.raises(OutOfMemoryError, match=r"limit is 256\.0 KiB") as caught:
         four.shared(extra)
     assert isinstance(caught.value, MemoryError)
-    assert same(four.asarray(extra), extra)
+    same(four.asarray(extra), extra)
     assert (extra in four, four.stats().misses) == (False, 5)
     held.pop()
-    assert same(four.shared(extra), extra)
+    same(four.shared(extra), extra)
 
 
 def test_what_can_never_fit_evicts_nothing(four):
@@ -79,7 +79,7 @@ def test_what_can_never_fit_evicts_nothing(four):
     four.shared(x)
     with pytest.raises(OutOfMemoryError):
         four.shared(large)
-    assert same(four.asarray(large), large)
+    same(four.asarray(large), large)
     assert x in four
 
 
@@ -90,7 +90,7 @@ def test_setting_the_limit(four, controls):
     assert (four.limit, [x in four for x in xs]) == (2 * SIZE, [True, False, False, True])
     four.limit = 0
     assert len(four) == 1
-    assert same(held, xs[0])
+    same(held, xs[0])
     four.limit = "50%"
     with pytest.raises(ValueError, match="limit"):
         four.limit = "much"
@@ -144,7 +144,7 @@ def test_an_array_that_cannot_be_cached_evicts_nothing(device):
     x, large, huge = random(SIZE), random(11 * SIZE), random(21 * SIZE)
     with MemoTable(backend=device) as table:
         table.shared(x)
-        assert same(table.asarray(large), large)
+        same(table.asarray(large), large)
         with pytest.raises(OutOfMemoryError):
             table.shared(huge)
         assert (x in table, len(table)) == (True, 1)
@@ -156,7 +156,7 @@ def test_a_failed_allocation_takes_the_oldest_from_any_table(device):
         for index, x in enumerate(xs):
             (a, b)[index % 2].shared(x)
         large = random(3 * SIZE)
-        assert same(memotable.upload(large, backend=device), large)
+        same(memotable.upload(large, backend=device), large)
         assert [x in a or x in b for x in xs] == [False] * 3 + [True] * 17
 
 
@@ -166,7 +166,7 @@ def test_a_refresh_needs_room_for_only_one_block():
         stream = emulator.create_stream()
         table.shared(x, stream=stream.ptr)  # after a bare handle, nothing is patched in place
         x[700_000] = 0
-        assert same(table.shared(x), x)
+        same(table.shared(x), x)
         assert len(table) == 1
 
 
@@ -186,7 +186,7 @@ def test_cycling_through_four_times_the_limit(backend):
     xs = [np.full(nbytes // 4, n, np.int32) for n in range(16)]
     with MemoTable(backend=backend, limit=4 * nbytes) as table:
         for x in xs * 2:
-            assert same(table.shared(x), x)
+            same(table.shared(x), x)
         assert (table.stats().evictions, table.stats().peak_bytes) == (28, 4 * nbytes)
 
 
@@ -195,16 +195,16 @@ def test_cycling_through_four_times_the_limit(backend):
 def test_garbage_and_idle_entries_are_recovered_on_a_full_gpu(backend):
     xs = [np.full(256 * MiB, n, np.uint8) for n in range(14)]
     with MemoTable(backend=backend, limit="100%") as table, no_gc():
-        assert same(table.asarray(xs[0]), xs[0])
+        same(table.asarray(xs[0]), xs[0])
         memotable.reclaim(evict=True)
         ballast = backend.driver.malloc(backend.mem_info()[0] - GiB - 128 * MiB)
         try:
             for x in xs:
-                assert same(table.shared(x), x)
+                same(table.shared(x), x)
             assert table.stats().evictions >= 9
             for how in (table.shared, table.asarray):
                 for x in xs:
-                    assert same(Cycle(how(x)).contents[0], x)
+                    same(Cycle(how(x)).contents[0], x)
         finally:
             backend.driver.free(ballast)
             memotable.reclaim(evict=True)

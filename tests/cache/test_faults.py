@@ -6,9 +6,9 @@ import warnings
 
 import numpy as np
 import pytest
-from lifetimes import allocated, no_daemon, no_gc, same
+from lifetimes import allocated, no_daemon, no_gc
 from signals import sweep
-from support import KiB, MiB, random
+from support import KiB, MiB, random, same
 from table_model import STEPS, Faults, Model
 
 import memotable
@@ -114,13 +114,13 @@ def test_a_failed_upload_leaves_nothing_even_while_its_error_is_kept(emulator, e
             faults.calls, faults.fail_at, faults.error, faults.failed = 0, number, error, None
             try:
                 with faults.armed():
-                    assert same(getattr(table, how)(x), x)
+                    same(getattr(table, how)(x), x)
             except error as failure:
                 kept.append(failure)
                 assert refresh or len(table) == 0
             assert not refresh or older[100_000] == x[100_000] - 1
             del older
-            assert same(table.shared(x), x)
+            same(table.shared(x), x)
             table.clear()
             assert allocated(emulator) == 0, faults.failed
             if not faults.failed:
@@ -139,7 +139,7 @@ def test_a_failed_free_warns_and_never_raises(emulator, monkeypatch):
     with pytest.warns(RuntimeWarning, match=f"leaked {MiB} device bytes.*the driver says no"):
         table.clear()
     monkeypatch.undo()
-    assert same(table.shared(x), x)
+    same(table.shared(x), x)
     table.close()
     assert allocated(emulator) == MiB
 
@@ -163,4 +163,4 @@ def test_an_interrupted_drop_is_completed(emulator, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             table.discard(x)
         assert (len(table), allocated(emulator)) == (0, 0)
-        assert same(table.shared(x), x)
+        same(table.shared(x), x)

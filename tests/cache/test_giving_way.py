@@ -5,8 +5,8 @@ import threading
 
 import numpy as np
 import pytest
-from lifetimes import allocated, in_threads, no_daemon, read_later, same, small_device, squeeze
-from support import GiB, KiB, MiB, eventually, pointer, random, run_python
+from lifetimes import allocated, in_threads, no_daemon, read_later, small_device, squeeze
+from support import GiB, KiB, MiB, eventually, pointer, random, run_python, same
 
 import memotable
 from memotable import MemoTable
@@ -29,7 +29,7 @@ def giving_way(backend, **options):
 
 def fill(table, xs, **options):
     for x in xs:
-        assert same(table.asarray(x, **options), x)
+        same(table.asarray(x, **options), x)
 
 
 def counts(table):
@@ -107,6 +107,10 @@ def test_another_allocator_can_have_the_whole_device(gpu, cache, nbytes):
     assert counts(cache) == (16, 16)
 
 
+def is_gone(answer):
+    assert answer
+
+
 @pytest.mark.parametrize(
     "ask",
     [
@@ -115,9 +119,9 @@ def test_another_allocator_can_have_the_whole_device(gpu, cache, nbytes):
         lambda table, x: same(table.shared(x[::-1]), x[::-1]),
         lambda table, x: same(table.asarray(x, validate="paranoid"), x),
         lambda table, x: same(table.asarray(x, validate="trust"), x),
-        lambda table, x: table.lookup(x) is None,
-        lambda table, x: table.lookup(x[::-1]) is None,
-        lambda table, x: x not in table,
+        lambda table, x: is_gone(table.lookup(x) is None),
+        lambda table, x: is_gone(table.lookup(x[::-1]) is None),
+        lambda table, x: is_gone(x not in table),
     ],
 )
 @pytest.mark.parametrize("written", [False, True])
@@ -126,7 +130,7 @@ def test_every_kind_of_call_finds_a_loss(gpu, cache, ask, written):
     fill(cache, [x] * 3)
     x[9000] += written
     take_whole_device(gpu)
-    assert ask(cache, x)
+    ask(cache, x)
     assert counts(cache)[0] == 2
 
 
@@ -156,7 +160,7 @@ def test_a_new_entry_may_get_the_address_of_one_whose_loss_is_not_yet_known(gpu,
     take_whole_device(gpu)
     d = cache.shared(y)
     assert len(cache) == 1
-    assert same(d, y)
+    same(d, y)
 
 
 @pytest.mark.parametrize("is_dropped", [False, True])
@@ -176,7 +180,8 @@ def test_an_allocation_waits_for_queued_copies(gpu, cache, is_borrowed, is_dropp
         assert results == []
     thread.join()
     assert results == [True]
-    assert all(same(copy, x) for copy in copies)
+    for copy in copies:
+        same(copy, x)
 
 
 def test_no_stream_waits_for_another_that_has_a_copy_queued(gpu, cache):
@@ -189,7 +194,7 @@ def test_no_stream_waits_for_another_that_has_a_copy_queued(gpu, cache):
         x[9000] += 1
         fill(cache, [x], stream=idle)
         assert idle.done
-    assert same(copy, before)
+    same(copy, before)
     assert cache.stats().refreshes == 1
 
 
@@ -200,7 +205,8 @@ def test_a_stream_follows_a_refresh_that_is_queued_on_another(gpu, cache):
     x[9000] += 1
     with gpu.hold(first):
         copies = [cache.asarray(x, stream=stream) for stream in (first, second)]
-    assert all(same(copy, x) for copy in copies)
+    for copy in copies:
+        same(copy, x)
 
 
 def test_many_passing_streams_leave_few_events(gpu, cache):
@@ -230,7 +236,7 @@ def test_a_lent_entry_gives_way_only_after_its_arrays_and_their_work(gpu, cache,
     assert np.array_equal(seen, x)
     assert cache.stats().bytes_uploaded == SIZE
     assert squeeze(gpu)
-    assert same(cache.shared(x), x)
+    same(cache.shared(x), x)
 
 
 def test_a_loan_on_a_borrowed_stream_ends_when_that_turns_up_again(gpu, cache):
@@ -369,7 +375,7 @@ def test_threads_and_a_hungry_library(gpu):
             x[turn] += turn % 5 == 0
             copy = table.asarray(x, stream=stream)
             stream.synchronize()
-            assert same(copy, x)
+            same(copy, x)
             if turn % 20 == seed:
                 with pytest.raises(MemoryError):
                     gpu.driver.malloc(MEMORY + 1)
@@ -450,7 +456,7 @@ def test_a_real_allocation_waits_for_a_queued_hit(hooked, controls):
         thread.join(0.5)
     thread.join()
     assert (results, x in hooked) == ([None], False)
-    assert same(copy, x)
+    same(copy, x)
 
 
 @pytest.mark.cuda

@@ -3,8 +3,7 @@
 import sys
 
 import pytest
-from lifetimes import same
-from support import KiB, MiB, random
+from support import KiB, MiB, random, same
 
 from memotable import MemoTable
 from memotable.api import store_of
@@ -21,7 +20,7 @@ def no_requests(monkeypatch):
 def test_first_uploads_and_first_hits(table, no_requests, how, validate):
     x = random(4 * KiB)
     for view in x, x, x[256:], x.reshape(-1, 2):
-        assert same(getattr(table, how)(view, validate=validate), view)
+        same(getattr(table, how)(view, validate=validate), view)
     assert table.stats().hits == 3
 
 
@@ -29,7 +28,7 @@ def test_first_uploads_and_first_hits(table, no_requests, how, validate):
 def test_the_first_hit_of_a_watched_array(table, no_requests):
     x = random(4 * MiB)
     for view in x, x, x[: 1 << 18], x[1 << 18 :]:
-        assert same(table.asarray(view), view)
+        same(table.asarray(view), view)
     assert table.stats().hits == 3
 
 
@@ -38,7 +37,7 @@ def test_first_uploads_that_evict(backend, no_requests, how):
     xs = [random(KiB, seed=seed) for seed in range(6)]
     with MemoTable(backend=backend, limit=2 * KiB) as table:
         for x in xs:
-            assert same(getattr(table, how)(x), x)
+            same(getattr(table, how)(x), x)
         assert (table.stats().misses, table.stats().evictions) == (6, 4)
 
 
@@ -49,7 +48,7 @@ def test_a_changed_piece_is_hashed_once_to_check_it_and_once_to_send_it(table, n
         table.shared(x, validate=validate)
         before = table.stats().bytes_hashed
         x[5] += 1
-        assert same(table.shared(x, validate=validate), x)
+        same(table.shared(x, validate=validate), x)
         assert table.stats().bytes_hashed - before == 2 * MiB
 
 

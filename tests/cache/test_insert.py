@@ -2,8 +2,8 @@ import weakref
 
 import numpy as np
 import pytest
-from lifetimes import allocated, same
-from support import KiB, MiB, pointer, random
+from lifetimes import allocated
+from support import KiB, MiB, pointer, random, same
 
 import memotable
 from memotable import ForeignPointerError
@@ -17,8 +17,8 @@ def test_an_inserted_array_is_a_hit_and_is_never_written(table, nbytes):
     assert pointer(table.shared(x)) == pointer(d)
     assert (table.stats().hits, table.stats().bytes_uploaded) == (1, 0)
     x[500] = 0
-    assert same(table.shared(x), x)
-    assert same(d, old)
+    same(table.shared(x), x)
+    same(d, old)
 
 
 def test_the_table_keeps_an_inserted_array_as_long_as_it_needs_it(table):
@@ -30,7 +30,7 @@ def test_the_table_keeps_an_inserted_array_as_long_as_it_needs_it(table):
     table.discard(x)
     table.reclaim()
     assert alive() is not None
-    assert same(lent, x)
+    same(lent, x)
     del lent
     table.reclaim()
     assert alive() is None
@@ -51,7 +51,7 @@ def test_other_streams_wait_for_the_work_that_fills_an_inserted_array(emulator):
             table.insert(x, memotable.upload(x, stream=filler), stream=filler)
             copy = table.asarray(x, stream=reader, validate="trust")
             assert not reader.done
-        assert same(copy, x)
+        same(copy, x)
 
 
 def test_a_pointer_passes_to_the_table(table, backend):
@@ -61,7 +61,7 @@ def test_a_pointer_passes_to_the_table(table, backend):
     backend.driver.copy_to_device(ptr, x.ctypes.data, x.nbytes, 0)
     table.insert(x, ptr)
     assert pointer(table.shared(x)) == ptr
-    assert same(table.shared(x), x)
+    same(table.shared(x), x)
     with pytest.raises(ForeignPointerError, match="already"):
         table.insert(x.copy(), np.uint64(ptr))
     table.discard(x)

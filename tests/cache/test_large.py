@@ -5,8 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from changing import same
-from support import GiB, MiB, why_no_cuda
+from support import GiB, MiB, same, why_no_cuda
 
 import memotable
 from memotable._native import loader

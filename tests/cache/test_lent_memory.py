@@ -5,9 +5,9 @@ import threading
 
 import numpy as np
 import pytest
-from changing import HIT, SIZES, call, paged, same, settle
+from changing import HIT, SIZES, call, paged, settle
 from lifetimes import scribble
-from support import KiB, MiB, host, pointer, random
+from support import KiB, MiB, host, pointer, random, same
 
 import memotable
 from memotable import BackendError, MemoTable, MemoTableError

@@ -36,7 +36,7 @@ TRUNCATED = """
     import os, sys, tempfile
     import numpy as np
     import memotable
-    from changing import same
+    from support import same
 
     table, file = memotable.MemoTable(), tempfile.TemporaryFile()
     records = np.memmap(file, np.float32, "w+", shape=1 << 24)
@@ -69,7 +69,7 @@ def test_the_rest_of_a_file_may_be_cut_off(before, validate):
 def test_the_rest_of_an_mmap_may_be_cut_off():
     done = run_python("""
         import mmap, numpy as np, memotable
-        from changing import same
+        from support import same
 
         memory = mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE)
         a = np.ndarray(len(memory), "u1", memory)

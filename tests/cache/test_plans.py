@@ -6,9 +6,9 @@ import weakref
 
 import numpy as np
 import pytest
-from changing import paged, same
+from changing import paged
 from lifetimes import no_gc
-from support import KiB, MiB, random, run_python
+from support import KiB, MiB, random, run_python, same
 
 from memotable import MemoTable
 from memotable.api import store_of

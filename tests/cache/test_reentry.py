@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from lifetimes import no_daemon, no_gc, same
+from lifetimes import no_daemon, no_gc
 from signals import nest
-from support import KiB
+from support import KiB, same
 
 from memotable import MemoTable
 from memotable.api import store_of
@@ -72,10 +72,12 @@ def test_the_table_stays_whole(emulator, monkeypatch, before, outer, inner):
                 if not nest(*calls, point, in_bookkeeping):
                     break
                 assert len(table) == len(store_of(table).live_entries())
-                assert all(same(table.asarray(view), view) for view in np.split(x, 8))
+                for view in np.split(x, 8):
+                    same(table.asarray(view), view)
                 x[16:18] = -1
                 table.discard(x[16:18])
-                assert all(same(table.shared(view), view) for view in (x[::16], x[1::16], x))
+                for view in (x[::16], x[1::16], x):
+                    same(table.shared(view), view)
                 del x
                 assert (len(table), store_of(table).entries, store_of(table).owners) == (0, {}, {})
     assert point > 10

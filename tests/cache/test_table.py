@@ -6,8 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
-from lifetimes import same
-from support import KiB, MiB, host, pointer, random, run_python
+from support import KiB, MiB, host, pointer, random, run_python, same
 
 import memotable
 from memotable import FreedError, MemoTable
@@ -24,8 +23,8 @@ def test_shared_hands_out_one_block_and_asarray_private_copies(table):
     assert pointer(first) == pointer(second) != pointer(copy)
     assert isinstance(copy, table.xp.ndarray)
     copy[...] = 0
-    assert same(first, x)
-    assert same(table.asarray(x), x)
+    same(first, x)
+    same(table.asarray(x), x)
     assert calls(table) == (1, 3, 0)
 
 
@@ -61,9 +60,9 @@ def test_each_dtype_and_order_gets_its_own_values(table):
     x = random(4 * KiB).reshape(32, 32)
     cast, turned = table.shared(x, dtype="float64"), table.asarray(x, None, "F")
     assert (cast.dtype, turned.flags.f_contiguous) == (np.float64, True)
-    assert same(cast, x)
-    assert same(turned, x)
-    assert same(table.lookup(x), x)
+    same(cast, x)
+    same(turned, x)
+    same(table.lookup(x), x)
     assert table.lookup(x, order="F") is not None
     assert len(table) == 2
 
@@ -77,7 +76,7 @@ def test_lookup_never_uploads(table):
     assert table.lookup(x) is None
     assert x not in table
     assert table.stats().bytes_uploaded == x.nbytes
-    assert same(table.shared(x, validate="trust"), x)  # it is known to be out of date
+    same(table.shared(x, validate="trust"), x)  # it is known to be out of date
 
 
 def test_discard_forgets_what_overlaps_and_nothing_else(table):
@@ -106,18 +105,18 @@ def test_trust_needs_a_discard(backend):
 def test_paranoid_catches_a_write_to_a_shared_array(table, backend):
     x, zeros = random(4 * KiB), np.zeros(8, np.uint8)
     d = table.shared(x, validate="paranoid")
-    assert same(table.shared(x, validate="paranoid"), x)
+    same(table.shared(x, validate="paranoid"), x)
     backend.driver.copy_to_device(pointer(d), zeros.ctypes.data, 8, 0)
     with pytest.raises(memotable.MemoTableError, match="someone wrote to it"):
         table.shared(x, validate="paranoid")
-    assert same(table.shared(x), x)
+    same(table.shared(x), x)
 
 
 def test_a_device_array_comes_back_itself(table):
     x = random(4 * KiB)
     d = table.asarray(x)
     assert table.asarray(d) is table.shared(d) is table.lookup(d) is d
-    assert same(table.asarray(d, "float32"), x.astype("float32"))
+    same(table.asarray(d, "float32"), x.astype("float32"))
     assert calls(table) == (1, 0, 0)
     with pytest.raises(TypeError, match="host array"):
         table.discard(d)
@@ -128,7 +127,7 @@ def test_clear_keeps_counters_and_results(table):
     d = table.shared(x)
     table.clear()
     assert (len(table), table.stats().device_bytes, calls(table)) == (0, 0, (1, 0, 0))
-    assert same(d, x)
+    same(d, x)
 
 
 def test_a_closed_table_refuses_requests(backend):
@@ -145,7 +144,7 @@ def test_a_closed_table_refuses_requests(backend):
         pass
     table.close()
     assert (len(table), table.stats().misses) == (0, 1)
-    assert same(d, x)
+    same(d, x)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 import pytest
-from lifetimes import Cycle, Recorder, allocated, in_threads, no_gc, same
-from support import KiB, eventually, random
+from lifetimes import Cycle, Recorder, allocated, in_threads, no_gc
+from support import KiB, eventually, random, same
 
 from memotable import MemoTable
 from memotable.cache import admission, fill, lru
@@ -65,7 +65,7 @@ def test_eight_threads_upload_arrays_held_in_cycles(backend, hostile, limit):
             x = np.full(256, 1000 * number + n, np.int32)
             d = (table.shared, table.asarray)[n % 2](x)
             Cycle(x, d)
-            assert same(d, x)
+            same(d, x)
 
     with MemoTable(backend=backend, resource=resource, limit=limit) as table:
         in_threads(*(functools.partial(work, number) for number in range(8)))
@@ -85,7 +85,7 @@ def test_hits_race_with_eviction_discard_and_finalizers_that_call_the_table(back
 
     def work(number):
         for n in np.random.default_rng(number).integers(0, 12, 100):
-            assert same(table.shared(xs[n]), xs[n])
+            same(table.shared(xs[n]), xs[n])
             if n == 0:
                 table.discard(xs[number])
             elif n < 4:
@@ -105,7 +105,8 @@ def test_threads_that_ask_at_once_share_one_upload(table):
         barrier.wait()
         return table.shared(x)
 
-    assert all(same(d, x) for d in in_threads(*[ask] * 8))
+    for d in in_threads(*[ask] * 8):
+        same(d, x)
     assert (table.stats().misses, table.stats().hits) == (1, 7)
 
 
@@ -115,13 +116,13 @@ def test_an_upload_blocks_no_other_call(table, backend, monkeypatch):
     gate = Gate(monkeypatch, backend.driver, "copy_to_device")
 
     def others():
-        assert same(table.shared(cached), cached)
-        assert same(table.asarray(new), new)
+        same(table.shared(cached), cached)
+        same(table.asarray(new), new)
         assert table.reclaim(evict=True).entries >= 2
         table.discard(slow)
 
     d, _ = in_threads(lambda: table.shared(slow), gate.meanwhile(others))
-    assert same(d, slow)
+    same(d, slow)
     assert (len(table), table.stats().device_bytes) == (0, 0)
 
 
@@ -129,7 +130,7 @@ def test_closing_during_an_upload_leaves_its_result_and_nothing_else(emulator, m
     table, x = MemoTable(backend=emulator), random(4 * KiB)
     gate = Gate(monkeypatch, emulator.driver, "copy_to_device")
     results = in_threads(lambda: table.shared(x), gate.meanwhile(table.close))
-    assert same(results[0], x)
+    same(results[0], x)
     del results
     eventually(lambda: allocated(emulator) == 0)
 
@@ -149,7 +150,7 @@ def test_room_that_another_threads_check_holds_is_waited_for(emulator, monkeypat
             Opener()
             return table.shared(y)
 
-        assert same(in_threads(lambda: table.asarray(x), gate.meanwhile(ask))[1], y)
+        same(in_threads(lambda: table.asarray(x), gate.meanwhile(ask))[1], y)
 
 
 @pytest.mark.parametrize("bare", [False, True], ids=["stream", "handle"])
@@ -207,7 +208,8 @@ def test_a_finalizer_under_the_tables_lock_does_not_wait_for_an_entry(emulator, 
             gate.opened.set()
             return table.shared(x)
 
-    assert all(same(d, x) for d in in_threads(lambda: table.shared(x), gate.meanwhile(finalizer)))
+    for d in in_threads(lambda: table.shared(x), gate.meanwhile(finalizer)):
+        same(d, x)
 
 
 def test_the_room_of_a_replaced_extent_goes_to_no_other_thread(emulator, monkeypatch):
@@ -237,7 +239,8 @@ def test_two_threads_that_need_each_others_room_do_not_wait_for_each_other(emula
 
         def ask(x):
             with contextlib.suppress(MemoryError):  # The other thread may still hold its result.
-                return same(table.shared(x), x)
+                same(table.shared(x), x)
+                return True
 
         assert any(in_threads(*(functools.partial(ask, x) for x in arrays)))
 
@@ -252,4 +255,4 @@ def test_a_finalizer_under_the_tables_lock_does_not_wait_for_an_eviction(emulato
             gate.opened.set()
             return table.asarray(z)
 
-    assert same(in_threads(lambda: table.asarray(y), gate.meanwhile(finalizer))[1], z)
+    same(in_threads(lambda: table.asarray(y), gate.meanwhile(finalizer))[1], z)

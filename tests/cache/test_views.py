@@ -5,10 +5,10 @@ import itertools
 
 import numpy as np
 import pytest
-from changing import HIT, SIZES, call, paged, same, settle
+from changing import HIT, SIZES, call, paged, settle
 from lifetimes import allocated, no_gc, unchecked_loans
 from numpy.lib.stride_tricks import sliding_window_view
-from support import KiB, MiB, eventually, host, pointer, random
+from support import KiB, MiB, eventually, host, pointer, random, same
 
 import memotable
 from memotable import MemoTable

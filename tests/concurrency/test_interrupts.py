@@ -14,10 +14,10 @@ import weakref
 
 import numpy as np
 import pytest
-from lifetimes import allocated, no_daemon, no_gc, same
+from lifetimes import allocated, no_daemon, no_gc
 from signals import Striker, Timeout, count_points, expose_returns, strikers, unraisable_errors
 from soak import soak
-from support import KiB, MiB, pointer, why_no_cuda
+from support import KiB, MiB, pointer, same, why_no_cuda
 
 import memotable
 from memotable.api import store_of
@@ -85,11 +85,11 @@ class Scene:
 
     def check_values(self):
         for d, values in self.held:
-            assert same(d, values)
+            same(d, values)
         for x in self.hosts:
-            assert same(self.table.shared(x), x)
+            same(self.table.shared(x), x)
             x[len(x) // 2] += 1
-            assert same(self.table.asarray(x), x)
+            same(self.table.asarray(x), x)
 
 
 @call
@@ -492,7 +492,8 @@ def test_the_emulators_own_allocations_and_frees_are_atomic(emulator, resource):
                 striker.run(lambda: (table.clear(), table.shared(x)))
             d = table.shared(y)
             table.discard(x), table.reclaim()
-            assert (same(d, y), allocated(emulator), emulator.errors) == (True, SMALL, [])
+            same(d, y)
+            assert (allocated(emulator), emulator.errors) == (SMALL, [])
             assert emulator.mem_info()[0] == emulator.mem_info()[1] - SMALL
             del d
             table.clear()

@@ -5,9 +5,9 @@ import itertools
 import signal
 
 import pytest
-from lifetimes import allocated, no_daemon, same, small_device, squeeze
+from lifetimes import allocated, no_daemon, small_device, squeeze
 from signals import Striker, Timeout, expose_returns, nest, sweep
-from support import KiB, MiB, random
+from support import KiB, MiB, random, same
 
 from memotable import MemoTable
 from memotable.api import store_of
@@ -40,7 +40,7 @@ def eviction_of_one_extent(gpu, table):
         table.asarray(part)
 
     def check():
-        assert same(table.asarray(x[:KiB]), x[:KiB])
+        same(table.asarray(x[:KiB]), x[:KiB])
 
     [lru] = store_of(table).lrus.values()
     return lru.evict_oldest, check
@@ -54,7 +54,7 @@ def eviction_for_a_new_extent(gpu, table):
     [lru] = store_of(table).lrus.values()
 
     def add():
-        assert same(table.shared(new), new)
+        same(table.shared(new), new)
 
     return add, lambda: lru.shrink(0)
 
@@ -101,10 +101,10 @@ def loss_of_an_entry(gpu, table):
 
     def lose_and_use():
         squeeze(gpu)
-        assert same(table.asarray(y), y)
+        same(table.asarray(y), y)
 
     def hit():
-        assert same(table.asarray(x), x)
+        same(table.asarray(x), x)
 
     return hit, lose_and_use
 

@@ -45,10 +45,11 @@ def test_exit_with_live_entries_and_a_copy_in_flight():
         import atexit, threading
         import numpy as np
         import memotable
-        from lifetimes import Cycle, same
+        from lifetimes import Cycle
+        from support import same
 
         x, large = np.ones(100), np.ones(1 << 22)
-        atexit.register(lambda: print(same(memotable.shared(x + 1), x + 1)))
+        atexit.register(lambda: (same(memotable.shared(x + 1), x + 1), print('checked')))
         kept = memotable.shared(x), memotable.asarray(large), memotable.MemoTable().buffer(x)
         Cycle(memotable.shared(np.ones(5)))
         backend = memotable.default_table().backend
@@ -59,7 +60,7 @@ def test_exit_with_live_entries_and_a_copy_in_flight():
         memotable.upload_async(large, stream=stream)
         memotable.shared(np.ones(7), stream=stream)
     """)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "checked\n", "")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -68,7 +69,8 @@ def test_a_forked_child_leaves_the_device_alone():
         import gc, os, sys, warnings
         import numpy as np
         import memotable
-        from lifetimes import Cycle, same
+        from lifetimes import Cycle
+        from support import same
 
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         table = memotable.default_table()
@@ -88,8 +90,8 @@ def test_a_forked_child_leaves_the_device_alone():
             table.close()
             sys.exit()
         assert os.wait()[1] == 0
-        assert same(d, x)
+        same(d, x)
         x[300_000] = 2
-        assert same(table.shared(x), x)
+        same(table.shared(x), x)
     """)
     assert (done.returncode, done.stdout, done.stderr) == (0, "True True True True 0 []\n", "")

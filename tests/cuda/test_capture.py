@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from lifetimes import Recorder, allocated, in_threads, no_gc, same
-from support import MiB, eventually, random
+from lifetimes import Recorder, allocated, in_threads, no_gc
+from support import MiB, eventually, random, same
 
 import memotable
 from memotable import MemoTable
@@ -28,9 +28,9 @@ def test_another_thread_may_use_a_table_during_a_capture(emulator):
 
     def work():
         for x in (np.ones(4), random(3 * MiB)):
-            assert same(table.shared(x), x)
+            same(table.shared(x), x)
             x[0] = 0
-            assert same(table.asarray(x), x)
+            same(table.asarray(x), x)
 
     with MemoTable(backend=emulator, resource=Plain()) as table:
         with emulator.capture(emulator.create_stream()):
@@ -94,7 +94,7 @@ def test_a_graph_is_captured_and_replayed_while_cached_arrays_are_collected(back
                 graph = stream.end_capture()
             graph.launch(stream)
             graph.launch(stream)
-        assert same(counter, np.full(4, 5))
+        same(counter, np.full(4, 5.0))
         eventually(lambda: len(recorder.live) == 1)
 
 
@@ -125,7 +125,7 @@ def test_a_real_capture_on_a_borrowed_stream_is_spared(table, per_thread):
         finally:
             graph = stream.end_capture()
         graph.launch(stream)
-    assert same(counter, x + 2)
+    same(counter, x + 2)
 
 
 @pytest.mark.parametrize("gives_way", [False, True])
@@ -133,7 +133,7 @@ def test_a_refresh_on_another_stream_spares_a_capture(emulator, gives_way):
     def work():
         for stream in emulator.create_stream(), emulator.create_stream(), None:
             x[0] += 1
-            assert same(table.asarray(x, stream=stream), x)
+            same(table.asarray(x, stream=stream), x)
         table.reclaim(evict=True)
 
     x = random(MiB)

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 import pytest
-from lifetimes import Recorder, allocated, in_threads, no_daemon, raw_values, same
-from support import KiB, MiB, eventually, pointer, random, run_python
+from lifetimes import Recorder, allocated, in_threads, no_daemon, raw_values
+from support import KiB, MiB, eventually, pointer, random, run_python, same
 
 import memotable
 from memotable import MemoTable
@@ -128,7 +128,7 @@ def test_a_dead_contexts_blocks_are_all_accounted_for(emulator, upstream, reset)
         assert len(table) == 0
         del held
         assert table.reclaim().retained_bytes == resource.current_bytes == allocated(emulator) == 0
-        assert same(table.shared(x), x)
+        same(table.shared(x), x)
 
 
 def test_each_device_has_its_own_entries_limit_and_counters(emulator):
@@ -137,9 +137,9 @@ def test_each_device_has_its_own_entries_limit_and_counters(emulator):
         on_first = table.shared(x)
         with emulator.use_device(1):
             table.shared(x)
-            assert same(table.shared(y), y)
+            same(table.shared(y), y)
             moved = table.asarray(on_first)
-        assert same(moved, x)
+        same(moved, x)
         assert [table.stats(n).evictions for n in (0, 1, None)] == [0, 1, 1]
         assert (allocated(emulator, 0), allocated(emulator, 1)) == (4 * KiB, 8 * KiB)
         del y, moved

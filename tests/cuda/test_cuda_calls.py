@@ -10,9 +10,9 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from lifetimes import same, small_device
+from lifetimes import small_device
 from signals import Striker, Timeout, nest
-from support import KiB, MiB, random
+from support import KiB, MiB, random, same
 
 from memotable import BackendError, MemoTable
 
@@ -36,7 +36,7 @@ def test_a_device_with_no_room_for_the_kernel_only_costs_a_hit(driver, monkeypat
     with small_device(MiB) as gpu, MemoTable(backend=gpu) as table:
         setattr(gpu.driver, method, getattr(driver, method))
         table.asarray(x := random(KiB))
-        assert same(table.asarray(x[::-1]), x[::-1])
+        same(table.asarray(x[::-1]), x[::-1])
     assert driver._has_compiler is None
 
 

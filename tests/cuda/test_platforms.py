@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from lifetimes import same
-from support import GiB, MiB, random, run_python
+from support import GiB, MiB, random, run_python, same
 
 import memotable
 from memotable.cuda import backends
@@ -21,7 +20,7 @@ def validation(backend):
     with memotable.MemoTable(backend=backend) as table:
         table.shared(x), table.shared(x)
         x[500_000] = 0
-        assert same(table.shared(x), x)
+        same(table.shared(x), x)
         [entry] = [e for e in table.report(holders=False).to_dict()["entries"] if e["table"]]
     return entry["validation"], entry["reason"]
 

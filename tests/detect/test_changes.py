@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 import pytest
-from changing import HIT, SIZES, call, methods, paged, same, settle
-from support import KiB, MiB, host, pointer, random
+from changing import HIT, SIZES, call, methods, paged, settle
+from support import KiB, MiB, host, pointer, random, same
 
 import memotable
 from memotable._native import loader

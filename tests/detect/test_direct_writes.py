@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from changing import HIT, call, methods, paged, reasons, same, settle
+from changing import HIT, call, methods, paged, reasons, settle
 from kernel_io import aio_context, fixed_buffer
-from support import KiB, MiB
+from support import KiB, MiB, same
 
 from memotable.detect import direct_io
 from memotable.host import mappings

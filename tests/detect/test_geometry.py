@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
-from changing import call, paged, same
+from changing import call, paged
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
-from support import KiB, MiB
+from support import KiB, MiB, same
 
 import memotable
 from memotable.detect.monitor import SMALL, WATCH_AT_ONCE

@@ -1,8 +1,8 @@
 """With digests alone, a slice pays only for its own bytes."""
 
 import pytest
-from changing import HIT, call, same, settle
-from support import KiB, MiB, random
+from changing import HIT, call, settle
+from support import KiB, MiB, random, same
 
 pytestmark = pytest.mark.usefixtures("no_watch")
 

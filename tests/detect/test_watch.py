@@ -7,8 +7,8 @@ import threading
 
 import numpy as np
 import pytest
-from changing import HIT, call, methods, paged, reasons, same, settle
-from support import MiB, eventually
+from changing import HIT, call, methods, paged, reasons, settle
+from support import MiB, eventually, same
 
 import memotable
 from memotable.detect import registry as watches

@@ -1,7 +1,7 @@
 """Helpers for the tests of change detection and array handling."""
 
 import numpy as np
-from support import KiB, MiB, host
+from support import KiB, MiB, same
 
 from memotable.host.memory import aligned_bytes
 
@@ -14,14 +14,6 @@ def paged(nbytes, dtype=np.int32):
     x = aligned_bytes(nbytes).view(dtype)
     x[:] = np.arange(x.size)
     return x
-
-
-def same(d, a, dtype=None):
-    """Assert that the device array `d` is what NumPy makes of `a`."""
-    expected = np.asarray(a, dtype)
-    expected = expected.astype(expected.dtype.newbyteorder("="))
-    assert (d.shape, d.dtype) == (expected.shape, expected.dtype)
-    assert np.array_equal(host(d), expected)
 
 
 def call(table, a, **options):

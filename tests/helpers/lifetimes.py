@@ -6,7 +6,7 @@ import threading
 from unittest import mock
 
 import numpy as np
-from support import host, pointer
+from support import pointer
 
 from memotable.cache import loans
 from memotable.concurrency.reaper import reaper
@@ -95,10 +95,6 @@ def squeeze(backend):
     except MemoryError:
         return False
     return True
-
-
-def same(d, expected):
-    return np.array_equal(host(d), expected)
 
 
 def read_later(backend, stream, d, into):

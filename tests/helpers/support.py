@@ -48,6 +48,15 @@ def host(d):
     return d.get(order="A")
 
 
+def same(d, a, dtype=None):
+    """Assert that the device array `d` has the shape, dtype and values that NumPy makes of `a`."""
+    expected = np.asarray(a, dtype)
+    expected = expected.astype(expected.dtype.newbyteorder("="), copy=False)
+    found, wanted = (d.shape, d.dtype), (expected.shape, expected.dtype)
+    assert found == wanted, f"{found} is not {wanted}"
+    assert np.array_equal(host(d), expected), f"{host(d)} is not {expected}"
+
+
 def pointer(d):
     return d.ctypes.data if isinstance(d, np.ndarray) else d.data.ptr
 

@@ -6,8 +6,8 @@ import inspect
 import threading
 
 import numpy as np
-from lifetimes import Cycle, allocated, read_later, same, scribble, squeeze, unchecked_loans
-from support import pointer
+from lifetimes import Cycle, allocated, read_later, scribble, squeeze, unchecked_loans
+from support import pointer, same
 
 import memotable
 from memotable.cuda.driver import PER_THREAD, Driver
@@ -145,7 +145,7 @@ class Model:
         if how == "lookup":
             assert self.table.stats().bytes_uploaded == uploaded
         self.answers += 1
-        assert same(getattr(result, "array", result), a)
+        same(getattr(result, "array", result), a)
         if keep:
             self.results.append((result, a.copy(), self.place))
 
@@ -272,8 +272,10 @@ class Model:
             new = self._call(self.table.asarray, a, stream=self._stream(other))
             self.discard(index)
         self.answers += (old is not None) + (new is not None)
-        assert old is None or same(old, before)
-        assert new is None or same(new, a)
+        if old is not None:
+            same(old, before)
+        if new is not None:
+            same(new, a)
 
     def slow_refresh(self, index, stream, rows):
         """While a refresh is queued, the result that it copies from is dropped."""
@@ -291,12 +293,13 @@ class Model:
                 self.answers += new is not None
                 del old
                 self.table.stats()
-        assert new is None or same(new, a)
+        if new is not None:
+            same(new, a)
 
     def check(self):
         table, emulator = self.table, self.emulator
         for result, values, _ in self.results:
-            assert same(getattr(result, "array", result), values)
+            same(getattr(result, "array", result), values)
         stats = table.stats()
         assert stats.entries == len(table) == len(table._store.live_entries())
         for ordinal, device in emulator.devices.items():

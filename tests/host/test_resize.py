@@ -8,9 +8,9 @@ import weakref
 import numpy as np
 import psutil
 import pytest
-from changing import HIT, SIZES, call, methods, same, settle
+from changing import HIT, SIZES, call, methods, settle
 from lifetimes import no_daemon
-from support import MiB, eventually, random, run_python
+from support import MiB, eventually, random, run_python, same
 
 import memotable
 from memotable._native import loader

@@ -9,9 +9,9 @@ from multiprocessing import shared_memory
 
 import numpy as np
 import pytest
-from changing import HIT, SIZES, call, same, settle
+from changing import HIT, SIZES, call, settle
 from numpy.lib.stride_tricks import as_strided
-from support import eventually, random
+from support import eventually, random, same
 
 from memotable import UnsupportedArrayError
 from memotable.libraries.inputs import last_array

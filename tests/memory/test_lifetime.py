@@ -5,8 +5,8 @@ import weakref
 
 import numpy as np
 import pytest
-from lifetimes import Cycle, Recorder, allocated, no_daemon, no_gc, same
-from support import KiB, MiB, eventually, random
+from lifetimes import Cycle, Recorder, allocated, no_daemon, no_gc
+from support import KiB, MiB, eventually, host, random, same
 
 from memotable import MemoTable
 from memotable.concurrency.reaper import reaper
@@ -42,7 +42,7 @@ def test_a_view_keeps_the_memory_after_the_entry_has_gone(recorded, recorder):
     view = recorded.shared(random(4 * KiB))[10:20]
     recorded.reclaim()
     assert (len(recorded), len(recorder.live)) == (0, 1)
-    assert same(view, random(4 * KiB)[10:20])
+    same(view, random(4 * KiB)[10:20])
     del view
     eventually(lambda: not recorder.live)
 
@@ -53,7 +53,7 @@ def test_a_dead_table_releases_its_entries(recorder, backend):
     held = table.shared(y)
     del table
     eventually(lambda: len(recorder.live) == 1)
-    assert same(held, y)
+    same(held, y)
     assert weakref.getweakrefcount(x) == 0
 
 
@@ -63,10 +63,10 @@ def test_a_superseded_block_goes_with_its_last_array(recorded, recorder):
     x[0] = 1
     new = recorded.shared(x)
     assert (recorded.stats().device_bytes, len(recorder.live)) == (32, 2)
-    assert same(old, np.zeros(4))
+    same(old, np.zeros(4))
     del old
     eventually(lambda: len(recorder.live) == 1)
-    assert same(new, x)
+    same(new, x)
 
 
 def test_a_finalizer_in_a_garbage_cycle_still_sees_its_array(recorded, recorder):
@@ -74,11 +74,11 @@ def test_a_finalizer_in_a_garbage_cycle_still_sees_its_array(recorded, recorder)
 
     class Reader(Cycle):
         def __del__(self):
-            seen.append((len(recorded), len(recorder.live), same(self.contents[0], np.ones(4))))
+            seen.append((len(recorded), len(recorder.live), host(self.contents[0]).tolist()))
 
     Reader(recorded.shared(np.ones(4)))
     gc.collect()
-    assert seen == [(0, 1, True)]
+    assert seen == [(0, 1, [1, 1, 1, 1])]
     eventually(lambda: not recorder.live)
 
 
@@ -93,8 +93,8 @@ def test_a_call_from_inside_an_upload_of_the_same_array_does_without_the_entry(e
             return super().allocate(nbytes, stream)
 
     with MemoTable(backend=emulator, resource=Reentrant(PoolResource(emulator), emulator)) as table:
-        assert same(table.shared(x), x)
-        assert same(inner[0], x)
+        same(table.shared(x), x)
+        same(inner[0], x)
         assert (inner[1], len(table)) == (None, 1)
 
 

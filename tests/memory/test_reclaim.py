@@ -2,8 +2,8 @@ import dataclasses
 
 import numpy as np
 import pytest
-from lifetimes import Cycle, no_daemon, no_gc, same, small_device
-from support import GiB, KiB, MiB, random
+from lifetimes import Cycle, no_daemon, no_gc, small_device
+from support import GiB, KiB, MiB, random, same
 
 import memotable
 from memotable import MemoTable
@@ -71,7 +71,7 @@ def test_need_evicts_the_oldest_and_only_enough(emulated):
     result = emulated.reclaim(need=16 * MiB)
     assert (result.entries, result.satisfied) == (3, False)
     assert "less free memory than was needed" in str(result)
-    assert same(held, xs[0])
+    same(held, xs[0])
     with pytest.raises(ValueError, match="need must be"):
         emulated.reclaim(need="plenty")
 
@@ -88,7 +88,7 @@ def test_the_text_says_what_is_left_and_why(emulated):
         "  evict=True would free 1.0 MiB more, in idle entries",
         "  2.0 MiB is retained: memotable.report() says who holds it",
     ]
-    assert same(held, used)
+    same(held, used)
 
 
 def test_the_text_explains_a_gap(emulated, device):

@@ -4,8 +4,8 @@ import gc
 
 import numpy as np
 import pytest
-from lifetimes import Cycle, Recorder, no_gc, same, small_device
-from support import MiB, random
+from lifetimes import Cycle, Recorder, no_gc, small_device
+from support import MiB, random, same
 
 import memotable
 from memotable import MemoTable
@@ -47,7 +47,7 @@ def test_a_cap_evicts_from_the_tables_under_it_and_no_others(emulator, kind):
             table.shared(xs[0])
         assert (len(default), len(sibling)) == (1, 1)
         Cycle(held.pop())
-        assert same(table.shared(xs[0]), xs[0])
+        same(table.shared(xs[0]), xs[0])
 
 
 def test_a_request_beyond_the_cap_disturbs_nothing(emulator):
@@ -69,7 +69,7 @@ def test_a_full_device_evicts_from_any_table_whatever_the_resource(kind):
             other.shared(x)
         capped = CAPPED[kind](PoolResource(emulator), emulator)
         with other, MemoTable(backend=emulator, limit="100%", resource=capped) as table:
-            assert same(table.shared(y), y)
+            same(table.shared(y), y)
             assert len(other) == 7
 
 
@@ -85,5 +85,5 @@ def test_cupys_pool_limit_evicts_only_the_entries_in_that_pool(backend):
             with pytest.raises(MemoryError):
                 memotable.upload(too_large)
             assert (len(outside), len(inside), full_collections()) == (1, 1, before)
-            assert same(memotable.upload(large), large)
+            same(memotable.upload(large), large)
         assert (len(outside), len(inside)) == (1, 0)

@@ -4,8 +4,8 @@ import weakref
 
 import numpy as np
 import pytest
-from lifetimes import Recorder, allocated, in_threads, no_gc, read_later, same
-from support import KiB, MiB, eventually, pointer, random
+from lifetimes import Recorder, allocated, in_threads, no_gc, read_later
+from support import KiB, MiB, eventually, pointer, random, same
 
 import memotable
 from memotable import MemoTable
@@ -31,7 +31,7 @@ def recorded(recorder, backend):
 
 def blank(x):
     d = memotable.upload(np.zeros_like(x))
-    assert same(d, np.zeros_like(x))
+    same(d, np.zeros_like(x))
     return d
 
 
@@ -42,7 +42,8 @@ def test_the_first_hit_does_not_wait_for_the_callers_stream(recorded, controls, 
     with controls.hold(stream):
         recorded.asarray(x, stream=stream, validate=validate)
         d = recorded.shared(x, stream=stream, validate=validate)
-    assert (recorded.stats().hits, same(d, x)) == (1, True)
+    assert recorded.stats().hits == 1
+    same(d, x)
 
 
 def test_a_whole_refresh_of_a_watched_array_does_not_wait_for_its_stream(recorded, controls):
@@ -51,7 +52,7 @@ def test_a_whole_refresh_of_a_watched_array_does_not_wait_for_its_stream(recorde
     with controls.hold(stream):
         x += 1
         d = recorded.shared(x, stream=stream)
-    assert same(d, x)
+    same(d, x)
 
 
 def test_a_hit_waits_for_the_upload_and_its_reader_outlasts_everything(
@@ -66,7 +67,7 @@ def test_a_hit_waits_for_the_upload_and_its_reader_outlasts_everything(
         del x
         assert (len(recorded), len(recorder.live)) == (0, 1)
         others = [recorded.shared(np.zeros_like(expected), stream=a) for _ in range(3)]
-    assert same(seen, expected)
+    same(seen, expected)
     del others
     eventually(lambda: not recorder.live)
 
@@ -77,7 +78,7 @@ def test_a_hit_on_a_free_stream_waits_for_an_upload_on_a_held_one(recorded, cont
         recorded.asarray(x, stream=a)
         copy = recorded.asarray(x, stream=b)
         assert not b.done
-    assert same(copy, x)
+    same(copy, x)
 
 
 @pytest.mark.parametrize("kind", ["object", "handle", "per-thread", "legacy"])
@@ -90,8 +91,8 @@ def test_a_refresh_never_overtakes_a_queued_reader(recorded, controls, kind):
         read_later(recorded.backend, on, recorded.shared(x, stream=on), seen)
         x[:] = 0
         fresh = recorded.shared(x, stream=other)
-    assert same(seen, expected)
-    assert same(fresh, x)
+    same(seen, expected)
+    same(fresh, x)
 
 
 def test_a_block_used_on_the_held_legacy_stream_is_not_freed(recorded, recorder, controls):
@@ -103,7 +104,7 @@ def test_a_block_used_on_the_held_legacy_stream_is_not_freed(recorded, recorder,
         del x
         assert (len(recorded), len(recorder.live)) == (0, 1)
     eventually(lambda: not recorder.live)
-    assert same(seen, expected)
+    same(seen, expected)
 
 
 def test_a_stream_is_kept_alive_for_its_blocks_but_not_without_bound(emulator):
@@ -145,7 +146,7 @@ def test_a_paranoid_check_waits_for_an_upload_on_a_bare_handle(emulator, monkeyp
         hold.__enter__()
         table.asarray(x, stream=a.ptr)
         monkeypatch.setattr(emulator.driver, "synchronize_stream", end_the_hold_if_waited_for)
-        assert same(table.shared(x, stream=b), x)
+        same(table.shared(x, stream=b), x)
 
 
 def test_a_bare_handle_is_not_touched_again_since_it_may_be_destroyed(emulator):
@@ -162,7 +163,7 @@ def test_blocks_do_not_pile_up_behind_an_uncertain_stream(recorded, recorder, co
     stream = controls.create_stream()
     on = PER_THREAD if per_thread else stream.ptr
     for n in range(20):
-        assert same(recorded.shared(np.full(4, n), stream=on), np.full(4, n))
+        same(recorded.shared(np.full(4, n), stream=on), np.full(4, n))
         assert len(recorded) == 0
     assert len(recorder.live) <= 3
     recorded.reclaim()
@@ -189,8 +190,8 @@ def test_the_current_stream_and_the_stream_protocol(recorded, controls):
     x, stream = random(4 * KiB), controls.create_stream()
     with stream:
         first = recorded.asarray(x)
-    assert same(first, x)
-    assert same(recorded.asarray(x, stream=Foreign()), x)
+    same(first, x)
+    same(recorded.asarray(x, stream=Foreign()), x)
 
 
 @pytest.mark.cuda
@@ -199,7 +200,7 @@ def test_a_release_beside_a_held_stream_blocks_no_launch(table, controls):
     x, counter = random(64 * MiB), table.xp.zeros(4)
     counter += 1  # loads the kernel
     table.reclaim()
-    assert same(table.shared(x, stream=free), x)
+    same(table.shared(x, stream=free), x)
     device = table.backend.current().device
     released = device.released_bytes
     with no_gc(), controls.hold(busy):
@@ -208,7 +209,7 @@ def test_a_release_beside_a_held_stream_blocks_no_launch(table, controls):
         with free:
             counter += 1
         free.synchronize()
-    assert same(counter, np.full(4, 2))
+    same(counter, np.full(4, 2.0))
 
 
 def test_a_change_is_patched_in_place_only_if_no_array_is_out(table):
@@ -251,7 +252,7 @@ def test_an_external_stream_may_be_destroyed_before_its_blocks_go(table, monkeyp
     else:
         with memotable.using_resource(PoolResource()):
             d = memotable.upload(x, stream=handle)
-    assert same(d, x)
+    same(d, x)
     record = driver.record_aside
 
     def spy(event, stream):

@@ -7,8 +7,8 @@ import warnings
 
 import numpy as np
 import pytest
-from lifetimes import in_threads, same
-from support import MiB, host, random, run_python
+from lifetimes import in_threads
+from support import MiB, host, random, run_python, same
 from transfer_support import break_call
 
 import memotable
@@ -125,7 +125,8 @@ def test_copies_go_on_while_held_streams_have_every_ring(emulator):
         assert emulator.driver.ring_bytes() == 128 * MiB
         assert np.array_equal(download(upload(x[::-2], backend=emulator)), x[::-2])
         assert emulator.driver.ring_bytes() == 128 * MiB
-    assert all(same(d, a) for d, a in late)
+    for d, a in late:
+        same(d, a)
 
 
 @native
@@ -145,7 +146,7 @@ def test_the_rings_of_a_destroyed_context_are_let_go(emulator):
     x = random(2 * MiB)
     for _ in range(3):
         with emulator.use_context(context := emulator.create_context()):
-            assert same(upload(x, backend=emulator), x)
+            same(upload(x, backend=emulator), x)
             assert emulator.driver.ring_bytes() == SMALL
         emulator.destroy_context(context)
 
@@ -158,7 +159,7 @@ def test_a_failed_copy_leaves_its_ring_usable(emulator, monkeypatch, call):
         break_call(patch, emulator, call, after=2)
         with pytest.raises(memotable.BackendError, match="out of order"):
             download(upload(x, backend=emulator))
-    assert same(upload(x, stream=emulator.create_stream()), x)
+    same(upload(x, stream=emulator.create_stream()), x)
     assert emulator.driver.ring_bytes() == LARGE
 
 
