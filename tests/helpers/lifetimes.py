@@ -6,7 +6,7 @@ import threading
 from unittest import mock
 
 import numpy as np
-from support import host, pointer
+from support import pointer
 
 from memotable.cache import loans
 from memotable.concurrency.reaper import reaper
@@ -51,17 +51,15 @@ class Recorder:
 
 @contextlib.contextmanager
 def no_gc():
-    """No automatic collections, and quick forced ones: what exists already is left out.
+    """No automatic collections.
 
     Other libraries' callbacks are taken off, since CPython discards a signal that lands in one.
     """
     callbacks, gc.callbacks[:] = list(gc.callbacks), []
     gc.disable()
-    gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze()
         gc.enable()
         gc.callbacks[:0] = callbacks
 
@@ -97,10 +95,6 @@ def squeeze(backend):
     except MemoryError:
         return False
     return True
-
-
-def same(d, expected):
-    return np.array_equal(host(d), expected)
 
 
 def read_later(backend, stream, d, into):

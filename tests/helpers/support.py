@@ -36,7 +36,8 @@ def why_no_cuda():
 def random(nbytes, dtype=np.int32, seed=0):
     """A new array that owns its memory."""
     dtype = np.dtype(dtype)
-    return np.random.default_rng(seed).integers(1, 100, nbytes // dtype.itemsize).astype(dtype)
+    values = np.random.default_rng(seed).integers(1, 100, nbytes // dtype.itemsize, np.int16)
+    return values.astype(dtype)
 
 
 def host(d):
@@ -45,6 +46,15 @@ def host(d):
         return np.array(d)
     d.device.synchronize()
     return d.get(order="A")
+
+
+def same(d, a, dtype=None):
+    """Assert that the device array `d` has the shape, dtype and values that NumPy makes of `a`."""
+    expected = np.asarray(a, dtype)
+    expected = expected.astype(expected.dtype.newbyteorder("="), copy=False)
+    found, wanted = (d.shape, d.dtype), (expected.shape, expected.dtype)
+    assert found == wanted, f"{found} is not {wanted}"
+    assert np.array_equal(host(d), expected), f"{host(d)} is not {expected}"
 
 
 def pointer(d):
