@@ -102,20 +102,25 @@ def test_one_varying_array_excuses_no_other():
     assert compare(runs[:2], runs[2:]).verdict == "CHANGED"
 
 
-def test_losses_are_shown_with_their_profiles():
-    def trial(name, hooked_seconds):
-        times = {"warm-up": 100, "stock": 10, "hooked": hooked_seconds}
-        runs = [Run(side, seconds, 1 << 30, {}) for side, seconds in times.items()]
-        return Trial(Program(name, ("cupy",)), runs, profile=f"the profile of {name}")
+def test_losses_and_bad_estimates_are_named():
+    def trial(name, hooked_seconds, estimate):
+        times = {"warm-up": 100, "stock": 10, "hooked": hooked_seconds, "expert": 4.5}
+        runs = [Run(side, seconds, seconds - 4, 1 << 30, {}) for side, seconds in times.items()]
+        return Trial(Program(name, ("cupy",)), runs, profile=f"time saved: an estimated {estimate}")
 
-    trials = [trial("loser", 11), trial("winner", 5), Trial(PROGRAMS[0], skipped="absent")]
-    assert "0.909x" in report.row(trials[0])
+    loser, winner = trial("loser", 11, "900.0 ms"), trial("winner", 5, "9.00 s")
+    trials = [loser, winner, trial("boaster", 9, "2.10 s"), Trial(PROGRAMS[0], skipped="absent")]
+    assert "0.909x" in report.row(loser)
+    assert (
+        " ".join(report.row(winner).split()[2:12])
+        == "6.00 s 6.000x 12.000x 10.00 s 2.000x 5.00 s 9.00"
+    )
     assert list(report.targets(trials)) == [
         "no result changes: unknown, with 1 not measured",
         "none runs below 0.97 of stock: MISSED by loser",
-        "6 run at 2x or better: MISSED, with 1 of 2",
+        "the estimates are within a factor of two: MISSED by boaster",
     ]
-    assert list(report.explanations(trials)) == ["loser, at 0.909x:\nthe profile of loser\n"]
+    assert next(report.explanations(trials)).startswith("loser, at 0.909x:\ntime saved")
 
 
 def test_peak_memory_is_the_largest_rise_on_one_device():
@@ -134,7 +139,9 @@ def test_peak_memory_is_the_largest_rise_on_one_device():
 
 def test_every_program_is_listed_and_none_knows_of_memotable():
     files = {path.stem: path.read_text() for path in ROOT.glob("benchmarks/gallery/programs/*.py")}
-    assert files.keys() - {"__init__", "data", "job"} == {program.name for program in PROGRAMS}
+    assert files.keys() - {"__init__", "data", "encoder", "job", "llama"} == {
+        program.name for program in PROGRAMS
+    }
     assert [name for name, text in files.items() if "memotable" in text] == []
 
 

@@ -85,10 +85,10 @@ def test_the_magic_shows_the_cells_transfers_and_what_it_left(run):
         "for _ in range(3):\n    copy()"
     )
     assert cell.error is None
-    assert re.match(
-        r"Transfers \(12\.0 MiB up, 0 B down\) took 3\.0 ms: an estimated .* of the cell", cell.text
+    assert re.match(r"Copied 12\.0 MiB up in 3\.0 ms .*\nCopying took .* of the cell", cell.text)
+    assert re.search(
+        rf"3 +12\.0 MiB +\S+ GB/s +0 B +torch upload +In\[{cell.number}\]:6\n", cell.text
     )
-    assert re.search(rf"3 +12\.0 MiB +0 B +torch upload +In\[{cell.number}\]:6\n", cell.text)
     assert re.search(r"40\.0 MiB .*\bkept\b", cell.text)
     assert not re.search(r"\bold\b", cell.text)
     [page] = cell.pages
@@ -148,7 +148,7 @@ def test_jax_is_hooked_until_the_extension_is_unloaded(run):
     loop = "x = jax_on_cpu.upload_five_times()\ntable.stats().hits - before, len(table)"
     cell = run(f"%%memotable\n{loop}")
     assert cell.result == "(3, 1)"
-    assert re.search(r"5 +20\.0 MiB +12\.0 MiB +jax upload +\S*helpers/jax_on_cpu\.py", cell.text)
+    assert re.search(r"5 +20\.0 MiB .* 12\.0 MiB +jax upload +\S*helpers/jax_on_cpu\.py", cell.text)
     assert run("%unload_ext memotable\nlen(table)").result == "0"
     assert run(loop).result == "(3, 0)"
 

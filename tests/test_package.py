@@ -10,9 +10,9 @@ from packaging.requirements import Requirement
 from support import ROOT, run_python, start_python
 
 import memotable
-from memotable.libraries.catalog import LIBRARIES
+from memotable.libraries.catalog import ARRAY_LIBRARIES
 
-TESTED_VERSIONS = {each.distribution: each.tested for each in LIBRARIES.values()}
+TESTED_VERSIONS = {each.distribution: each.tested for each in ARRAY_LIBRARIES.values()}
 
 # Lowest first. A module may import from its own folder, and from any row before its own.
 LAYERS = [
@@ -38,7 +38,7 @@ LAYERS = [
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 # These files of a library's folder build on the rest of the package, which loads them by name.
-PLUGINS = {"allocators", "arrays", "explicit", "framework", "hook", "stand_ins"}
+PLUGINS = {"allocators", "arrays", "checkpoints", "explicit", "framework", "hook", "stand_ins"}
 EXPORTS = """
     MemoTable Stats Reclaimed Report DeviceBuffer Transfer
     MemoTableError OutOfMemoryError UnsupportedArrayError FreedError ForeignPointerError

@@ -37,6 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
             native.set_smallest_copy(THRESHOLD)
         # JAX would keep copies this small: they pay for no compiling, and are worth no wait.
         arrays.FIRST_BUDGET, jax_adapter.STOCK_BYTES_PER_S = math.inf, THRESHOLD
+        arrays.COMPILE_COST = 0
         copies.Upload.send = recorder.counting("uploads", copies.Upload.send)
         copies.fetch = recorder.counting("downloads", copies.fetch)
         naming.UploadListener.note = recorder.counting_named(naming.UploadListener.note)
@@ -70,7 +71,7 @@ class Recorder:
         return counted
 
     def counting_named(self, note: Callable[..., None]) -> Callable[..., None]:
-        def counted(listener: object, copied: tuple[int, int, int, float], answer: object) -> None:
+        def counted(listener: object, copied: naming.Copied, answer: object) -> None:
             note(listener, copied, answer)
             self._taken[f"{DIRECTIONS[copied[0]]}s"] += OUTCOMES[copied[1]] is None
 

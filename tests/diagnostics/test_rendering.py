@@ -164,6 +164,8 @@ def sample():
                 "nbytes": 40 * GiB,
                 "bytes_spared": 20 * GiB,
                 "seconds": 4.5,
+                **dict.fromkeys(["seconds_waited", "seconds_starting", "seconds_taken"], 0.5),
+                **dict.fromkeys(["bytes_taken", "bytes_new"], GiB),
                 "reason": "changed between uploads",
                 "remedy": "Make the change on the device.",
             }

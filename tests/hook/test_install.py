@@ -59,7 +59,9 @@ def test_install_refuses_what_is_no_open_table(table):
 def test_bad_libraries_are_named(monkeypatch):
     with pytest.raises(TypeError, match="list of names, not 'torch'"):
         memotable.install(libraries="torch")
-    with pytest.raises(ValueError, match="among cupy, torch, jax, numba, not 'pytorch'"):
+    with pytest.raises(
+        ValueError, match="among cupy, torch, jax, numba, safetensors, not 'pytorch'"
+    ):
         memotable.install(libraries=["cupy", "pytorch"])
     monkeypatch.setenv("MEMOTABLE_LIBRARIES", "torch,tensorflow")
     with pytest.raises(ValueError, match=r"MEMOTABLE_LIBRARIES must be .* not 'tensorflow'"):
@@ -132,6 +134,8 @@ def test_an_unknown_version_is_left_alone(as_on_a_gpu, monkeypatch, library, mod
 @pytest.mark.parametrize("package", TESTED_VERSIONS)
 @pytest.mark.filterwarnings("ignore")
 def test_only_tested_versions_are_hooked(as_on_a_gpu, monkeypatch, package, version):
+    if (package, version) == ("safetensors", "0.0.9"):
+        version = "0.9.0"  # Its older releases need no adapter.
     module, library = pytest.importorskip(package.replace("-", "_")), package.partition("-")[0]
     importlib.import_module(LIBRARIES[library].module)
     if package == "torch":

@@ -1,5 +1,6 @@
 """The whole hook, with the real interposer and the real `CudaDriver`, on a fake libcuda.so.1."""
 
+import re
 import shutil
 import subprocess
 import textwrap
@@ -198,7 +199,10 @@ ptr = cu.new("cuMemAlloc_v2", size)
 cu.cuMemcpyHtoD_v2(ptr, host, size), cu.cuMemcpyDtoH_v2(back, ptr, size)
 cu.cuMemcpyHtoD_v2(ptr, cu.new("cuMemHostAlloc", size, 0), size)
 print(host.raw == back.raw, fake.pageable_copies(), "numpy" in sys.modules, flush=True)
+for _ in range(3):
+    cu.cuMemcpyHtoD_v2(ptr, host, 100)
 """
+COPIED = r"memotable: copied 8.0 MiB up in .*GB/s\), and 8.0 MiB down in "
 
 
 def memotable_run(tmp_path, code, *options, **environment):
@@ -210,17 +214,19 @@ def memotable_run(tmp_path, code, *options, **environment):
 def test_run_serves_a_program_that_imports_no_known_library(tmp_path):
     done = memotable_run(tmp_path, CLIENT)
     assert done.stdout == "True 0 False\n", done.stderr
-    assert "large transfers (8.0 MiB up, 8.0 MiB down)" in done.stderr
-    assert "the driver copied 8.0 MiB of pinned memory" in done.stderr
+    assert re.match(COPIED, done.stderr)
+    assert "not timed: 8.0 MiB copied from or to pinned memory" in done.stderr
+    assert "not timed: 300 B in 3 copies under 1 MiB" in done.stderr
 
 
 @pytest.mark.parametrize(("options", "pageable"), [((), 0), (("--no-children",), 2)])
-def test_run_serves_and_counts_a_workers_copies(tmp_path, options, pageable):
-    worker = "import memotable" + CLIENT
+@pytest.mark.parametrize("start", ["import memotable", ""])
+def test_run_serves_and_counts_a_workers_copies(tmp_path, options, pageable, start):
+    worker = start + CLIENT
     code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
     done = memotable_run(tmp_path, code, *options)
-    assert done.stdout == f"True {pageable} True\n", done.stderr
-    assert ("(8.0 MiB up, 8.0 MiB down)" in done.stderr) == (not pageable)
+    assert done.stdout == f"True {pageable} {bool(start)}\n", done.stderr
+    assert bool(re.match(COPIED, done.stderr)) == (not pageable)
 
 
 @pytest.fixture

@@ -101,10 +101,18 @@ def test_one_rewritten_batch_does_not_cost_the_entry_of_all(table):
 def test_entries_that_die_unused_are_made_for_about_one_copy_in_150(table):
     memory, entries = bytearray(MiB), 0
     for _ in range(400):
-        upload(temporary := np.frombuffer(memory, np.int32))
+        temporary = np.frombuffer(memory, np.int32)
+        upload(temporary), upload(temporary)
         entries += len(table)
         del temporary
-    assert (entries in (3, 4), reasons()) == (True, [Reason.NEVER_PAYS.value[0]])
+    assert 4 <= entries <= 7
+
+
+def test_another_array_with_the_same_bytes_at_the_same_address_gets_no_entry(table):
+    """So loading a file again takes no room on the device."""
+    memory = bytearray(MiB)
+    assert all(upload(np.frombuffer(memory, np.int32)) for _ in range(5))
+    assert table.stats().peak_bytes == 0
 
 
 def test_a_debt_stops_only_entries_of_its_own_size_and_is_repaid(table):

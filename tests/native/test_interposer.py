@@ -3,10 +3,13 @@
 import collections
 import ctypes
 import importlib.util
+import mmap
 import os
 import signal
 import sys
+import tempfile
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -26,10 +29,11 @@ needs_bindings = pytest.mark.skipif(not importlib.util.find_spec("cuda"), reason
 SIZE = 2 * MiB
 UP, DOWN = 0, 1
 STAGED, SERVED, SMALL, REFILLED, NOT_PAGEABLE, CAPTURED, NOT_LINEAR, UNAVAILABLE = range(8)
+UNTIMED = 8
 ILLEGAL_ADDRESS = 700
 
 engine = loader.extension()
-Counts = ctypes.c_uint64 * 3 * 8 * 2
+Counts = ctypes.c_uint64 * 5 * 9 * 2
 
 
 class UploadListener:
@@ -41,8 +45,9 @@ class UploadListener:
         return self.answer(source, copy)
 
     def note(self, copied, answer):
-        *facts, seconds = copied
-        assert 0 < seconds < 60
+        *facts, seconds, waited, new_bytes = copied
+        assert 0 < seconds + waited < 60
+        assert new_bytes <= facts[2]
         self.notes.append((*facts, answer))
 
 
@@ -299,7 +304,7 @@ def test_counts_can_move_and_take_in_small_copies():
     a, ptr = start()
     upload(ptr, a[:10])
     cu.cuMemcpyDtoH_v2(a, ptr, SIZE)
-    assert counts() == {(DOWN, STAGED): (1, SIZE)}
+    assert counts() == {(UP, UNTIMED): (1, 40), (DOWN, STAGED): (1, SIZE)}
     with pytest.raises(ValueError, match="null"):
         engine.count_at(0)
     engine.count_at(ctypes.addressof(elsewhere := Counts()))
@@ -309,6 +314,60 @@ def test_counts_can_move_and_take_in_small_copies():
     upload(ptr, a)
     assert counts() == {(UP, SMALL): (1, 40)}
     assert elsewhere[UP][SMALL][2] > 0
+
+
+def cell(direction, outcome):
+    """Calls, bytes, nanoseconds of copying, nanoseconds of waiting, and new bytes."""
+    return list(Counts.from_address(engine.counts_address())[direction][outcome])
+
+
+@on_fake_driver()
+def test_a_wait_for_the_streams_work_is_counted_apart():
+    start()
+    engine.time_small_copies(True)
+    a, ptr = random(40 * MiB), cu.new("cuMemAlloc_v2", 40 * MiB)
+    stream = cu.new("cuStreamCreate", 1)
+
+    def release():
+        cu.start()
+        eventually(fake.waiters)
+        time.sleep(0.05)
+        fake.release(stream)
+
+    for kind, function, *operands in [
+        ((DOWN, STAGED), cu.cuMemcpyDtoHAsync_v2, a, ptr, SIZE),
+        ((DOWN, SMALL), cu.cuMemcpyDtoHAsync_v2, a, ptr, 40),
+        ((UP, STAGED), cu.cuMemcpyHtoDAsync_v2, ptr, a, a.nbytes),  # This is more than a ring.
+    ]:
+        fake.hold(stream)
+        (thread := threading.Thread(target=release)).start()
+        function(*operands, stream)
+        thread.join()
+        assert cell(*kind)[3] >= 0.05e9, kind
+
+
+@on_fake_driver()
+def test_a_download_to_new_memory_is_told_from_one_to_used_memory():
+    a, ptr = start()
+    upload(ptr, a)
+    out = np.frombuffer(mmap.mmap(-1, SIZE, access=mmap.ACCESS_COPY), a.dtype)
+    for _ in range(3):
+        cu.cuMemcpyDtoH_v2(out, ptr, SIZE)
+    assert cell(DOWN, STAGED)[4] == SIZE
+    assert np.array_equal(out, a)
+
+
+@on_fake_driver()
+def test_a_file_that_is_not_cached_is_uploaded_up_to_its_end():
+    start()
+    a, ptr = random(70 * MiB + 12), cu.new("cuMemAlloc_v2", 71 * MiB)
+    with tempfile.TemporaryFile() as file:
+        a.tofile(file)
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        upload(ptr, np.memmap(file, a.dtype, "r")[5:])
+    assert holds(ptr, a[5:])
+    assert list(counts()) == [(UP, STAGED)]
 
 
 @on_fake_driver()

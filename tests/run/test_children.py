@@ -87,7 +87,7 @@ def test_the_main_process_and_its_workers_add_up_but_their_peaks_do_not(run):
 
 def test_a_forked_child_does_not_count_its_parents_work_again(run):
     result = run(WORK, COPY, "work(), copy()", in_process("fork", "copy"), options="--profile")
-    assert result.stderr.startswith("memotable: 4 hits, 1 miss,")
+    assert "memotable: 4 hits, 1 miss," in result.stderr
     assert re.search(r"500\.0 ms +2 +8\.0 MiB", result.stderr)
 
 
@@ -106,7 +106,7 @@ def test_threads_of_several_workers_take_records_at_once_and_none_is_lost(run):
         with multiprocessing.get_context("fork").Pool(4, maxtasksperchild=1) as pool:
             pool.map(work, range(8), 1)
     """
-    assert "8 workers\nmemotable: large transfers (0 B up, 8.0 MiB down)" in run(main).stderr
+    assert re.match(r"(?s)memotable: copied 8.0 MiB down .* 8 workers", run(main).stderr)
 
 
 def test_a_worker_that_outlives_the_run_is_mentioned_and_its_children_still_work(run):
@@ -131,13 +131,13 @@ def test_a_worker_that_outlives_the_run_is_mentioned_and_its_children_still_work
 def test_the_time_of_workers_is_not_passed_off_as_a_share_of_the_run(run, method):
     lines = run(COPY, in_process(method, "copy", 2)).stderr.splitlines()
     found = re.fullmatch(
-        r"memotable: large transfers \(8\.0 MiB up, 0 B down\) took 500\.0 ms in all, and 250\.0 ms"
-        r" in the busiest process: an estimated ([\d.]+)% of the run's ([\d.]+) (m?s)",
-        lines.pop(2),
+        r"memotable: copying took ([\d.]+)% of the run's ([\d.]+) (m?s) in the busiest process",
+        lines.pop(1),
     )
     seconds = float(found[2]) / (1000 if found[3] == "ms" else 1)
     assert float(found[1]) == pytest.approx(25 / seconds, rel=0.02, abs=0.1)
     assert lines == [
+        "memotable: copied 8.0 MiB up in 500.0 ms (0.02 GB/s)",
         "memotable: 0 hits, 0 misses: nothing was cached",
         "memotable: this counts 2 workers",
         "memotable: not cached: about 8.0 MiB, changed between uploads",
@@ -153,12 +153,12 @@ def test_the_profile_has_one_row_for_a_line_of_several_workers(run, method):
             import memotable.hook
             from memotable.diagnostics.traffic import traffic
             print(traffic.profiling)
-            copy(0.005)
+            copy(0.5)
     """
     result = run(COPY, check, in_process(method, "checked", 2), options="--profile")
     assert result.stdout == "True\nTrue\n"
     *_, row, reason, remedy = result.stderr.splitlines()
-    assert re.fullmatch(r" +10\.0 ms +2 +8\.0 MiB +0 B +torch upload +.*s\.py:\d+", row)
+    assert re.fullmatch(r" +1\.00 s +2 +8\.0 MiB +0\.01 GB/s +0 B +torch upload +.*s\.py:\d+", row)
     assert ("changed between" in reason, "on the device" in remedy) == (True, True)
 
 
@@ -261,8 +261,8 @@ def test_a_spawned_worker_is_hooked_by_its_import_of_jax(run, options, hits):
             jax_on_cpu.upload_five_times()
     """
     result = run(code, in_process("spawn", "work"), options=options)
-    assert result.stderr.startswith(f"memotable: {hits} hits")
-    assert ("1 worker\nmemotable: large transfers (20.0 MiB up" in result.stderr) == bool(hits)
+    assert f"memotable: {hits} hits" in result.stderr
+    assert result.stderr.startswith("memotable: copied 20.0 MiB up") == bool(hits)
 
 
 @pytest.mark.cuda

@@ -364,7 +364,7 @@ def test_a_machine_with_a_gpu_is_not_asked_about_it_for_a_program_without_copies
     write("s.py", "import sys; print({'memotable.cuda.libcuda', 'cupy'} & set(sys.modules))")
     result = python("-c", textwrap.dedent(code), MEMOTABLE_BACKEND="")
     assert (result.returncode, result.stdout) == (0, "set()\n")
-    assert result.stderr.startswith("memotable: 0 hits, 0 misses: no large transfer was seen in ")
+    assert result.stderr.startswith("memotable: 0 hits, 0 misses: no transfer was seen in ")
 
 
 @pytest.mark.parametrize("name", ["LIMIT", "VALIDATE", "BACKEND", "LIBRARIES"])

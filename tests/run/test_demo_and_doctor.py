@@ -77,6 +77,7 @@ def test_the_doctor_says_of_each_library_whether_it_is_hooked_and_why_not(monkey
         "torch": "installed and hooked",
         "jax": "installed, but left alone: its seam is unknown",
         "numba": "installed, but left alone: it is not in MEMOTABLE_LIBRARIES",
+        "safetensors": "installed, but left alone: it is not in MEMOTABLE_LIBRARIES",
     }
     assert dict(_hooks("no GPU"))["torch"] == "installed, but left alone: no GPU"
     monkeypatch.setenv("MEMOTABLE_LIBRARIES", "tensorflow")

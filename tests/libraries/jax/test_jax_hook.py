@@ -4,6 +4,7 @@ import pickle
 import warnings
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,7 +34,8 @@ def hooked(hooking, monkeypatch):
     monkeypatch.setattr(adapter, "MIN_BYTES", MiB)
     monkeypatch.setattr(adapter, "MIN_UNCACHED_BYTES", MiB)
     monkeypatch.setattr(rules, "engine_helps", lambda: True)
-    monkeypatch.setattr(adapter, "is_ready_within", lambda a, _: a.block_until_ready() is a)
+    monkeypatch.setattr(adapter, "wait_or_decline", lambda a, _: a.block_until_ready())
+    monkeypatch.setattr(arrays.CompileBudget, "pays_for_program", lambda *_: True)
     return lambda: hooking("jax")
 
 
@@ -281,7 +283,8 @@ def test_an_interrupted_upload_has_ended_before_jax_gets_its_memory_back(
 
 
 def test_a_busy_device_keeps_jaxs_own_copy(hooked, monkeypatch):
-    monkeypatch.setattr(adapter, "is_ready_within", lambda array, seconds: False)
+    busy = SimpleNamespace(is_ready=lambda: False)
+    monkeypatch.setattr(adapter, "wait_or_decline", lambda *_: arrays.wait_or_decline(busy, 0))
     x = random(4 * MiB, "f4")
     with hooked() as table:
         for _ in range(3):
@@ -317,8 +320,15 @@ def test_waiting_for_an_array_ends_when_it_is_ready_or_time_is_up():
         def __init__(self, answers):
             self.is_ready = iter(answers).__next__
 
-    assert arrays.is_ready_within(Array([False, False, True]), 60)
-    assert not arrays.is_ready_within(Array([False]), -1)
+    arrays.wait_or_decline(Array([False, False, True]), 60)
+    with pytest.raises(arrays.DeclinedError):
+        arrays.wait_or_decline(Array([False]), -1)
+
+
+def test_uncached_uploads_are_taken_once_those_of_their_shape_outweigh_a_compilation():
+    budget, (a, b) = arrays.CompileBudget(), (np.empty((n, 32 * MiB), "u1") for n in (2, 3))
+    answers = [budget.pays_for_program(each) for each in (a, a, b, a, b, a, a)]
+    assert answers == [False] * 5 + [True] * 2
 
 
 @pytest.mark.parametrize("dtype", ["?", "f4", "bfloat16"])

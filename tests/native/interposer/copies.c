@@ -41,14 +41,15 @@ SCENARIO(a_copy_larger_than_its_ring) {
     check_copy(&forms[6], new_host(nbytes + 2), nbytes, NULL, STAGED);
 }
 
-SCENARIO(small_copies_are_counted_only_on_request) {
+SCENARIO(small_copies_are_timed_only_on_request) {
     start();
     uint64_t device = new_device(MiB);
     char *host = new_host(MiB);
-    size_t calls = fake_calls("cu");
+    size_t waits = fake_calls("cuStream");
     FOR (form, forms) MUST(copy_by(form, host, device, MiB - 1, NULL));
-    EQUAL(fake_calls("cu") - calls, LENGTH(forms));
-    EQUAL(all_counted(), 0);
+    EQUAL(fake_calls("cuStream"), waits);
+    EQUAL(counted(TO_DEVICE, UNTIMED)->calls + counted(TO_HOST, UNTIMED)->calls, LENGTH(forms));
+    EQUAL(all_counted(), LENGTH(forms));
     copy_settings.times_small_copies = true;
     check_each_form(100, NULL, SMALL);
     MUST(cuMemcpyHtoD_v2(device, host, 0));
@@ -116,12 +117,13 @@ SCENARIO(refilled_buffers_are_the_drivers) {
 }
 
 static void check_not_linear(const char *name, const uint64_t words[9], Direction direction) {
-    size_t calls = all_counted(), bytes = counted(direction, NOT_LINEAR)->nbytes;
+    const Count *count = counted(direction, NOT_LINEAR);
+    size_t calls = count->calls, bytes = count->nbytes;
     fake_fail(name, 1, CU_ILLEGAL_ADDRESS);
     EQUAL(call_words(name, words), CU_ILLEGAL_ADDRESS);
     MUST(call_words(name, words));
-    EQUAL(all_counted() - calls, 1);
-    EQUAL(counted(direction, NOT_LINEAR)->nbytes - bytes, SIZE);
+    EQUAL(count->calls - calls, 1);
+    EQUAL(count->nbytes - bytes, SIZE);
 }
 
 SCENARIO(shaped_copies_are_counted) {
@@ -164,6 +166,7 @@ SCENARIO(batches_are_counted) {
     FOR (name, second) check_not_linear(*name, words, TO_DEVICE);
     MUST(cuCtxSynchronize());
     CHECK(device_holds(to[1], host, SIZE));
+    EQUAL(counted(TO_DEVICE, UNTIMED)->nbytes, 4 * 8);
 }
 
 SCENARIO(captured_copies_are_the_drivers) {
