@@ -137,7 +137,8 @@ def test_without_a_limit_arrays_in_use_may_fill_the_device(device):
             table.shared(random(SIZE))
     for words in (f"{SIZE} bytes", "0 B free of 1.2 MiB", "1.2 MiB is in use", "report()"):
         assert words in str(caught.value)
-    assert all(map(same, held, arrays(20)))
+    for d, x in zip(held, arrays(20), strict=True):
+        same(d, x)
 
 
 def test_an_array_that_cannot_be_cached_evicts_nothing(device):

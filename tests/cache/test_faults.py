@@ -84,21 +84,28 @@ def test_the_scripts_take_every_step_and_leak_nothing(resource):
     assert model.faults.calls > 200
 
 
+def calls_to_fail(resource):
+    """The numbers of a sample of the script's calls, with the first and the last of each kind."""
+    model, *_ = run_script(resource, None, fail_at=0)  # No call has that number.
+    names = dict(enumerate(model.faults.history, 1))
+    last = {name: number for number, name in names.items()}
+    first = {name: number for number, name in reversed(names.items())}
+    sample = itertools.takewhile(names.__contains__, sweep(1, first=10, stride=13))
+    return sorted({*sample, *first.values(), *last.values()})
+
+
 @pytest.mark.parametrize("error", [memotable.BackendError, KeyboardInterrupt])
 @pytest.mark.parametrize("resource", SCRIPTS)
 def test_any_call_may_fail(resource, error):
     """Values stay right, nothing is freed twice or early, and only a failed free leaks, aloud."""
     failed = set()
     with no_gc():
-        for number in sweep(1) if error is KeyboardInterrupt else itertools.count(1):
+        for number in calls_to_fail(resource):
             model, leaked, admitted = run_script(resource, error, number)
-            if not model.faults.failed:
-                break
             failed.add(model.faults.failed)
             assert leaked <= admitted, (number, model.faults.failed)
     own = {"malloc", "free"} if resource == "default" else {"listing", "wait_event"}
-    is_whole = {"pool_malloc", "pool_free", "record", "copy_to_device", *own} <= failed
-    assert is_whole or (error is KeyboardInterrupt and len(failed) > 5)
+    assert {"pool_malloc", "pool_free", "record", "copy_to_device", *own} <= failed
 
 
 @pytest.mark.parametrize("error", [memotable.BackendError, MemoryError, KeyboardInterrupt])

@@ -6,12 +6,11 @@ import threading
 import numpy as np
 import pytest
 from lifetimes import allocated, in_threads, no_daemon, read_later, small_device, squeeze
-from support import GiB, KiB, MiB, eventually, pointer, random, run_python, same
+from support import PER_THREAD, GiB, KiB, MiB, eventually, pointer, random, run_python, same
 
 import memotable
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.cuda.driver import PER_THREAD
 from memotable.resources import DriverResource
 
 MEMORY, SIZE = 32 * MiB, 256 * KiB

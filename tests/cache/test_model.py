@@ -14,6 +14,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from lifetimes import no_daemon, no_gc
+from support import sample_size
 from table_model import PLACES, RESOURCES, STREAMS, TICKS, VIEWS, Model
 
 import memotable
@@ -101,7 +102,7 @@ class FailingMachine(Machine):
 @pytest.mark.parametrize("machine", [Machine, FailingMachine])
 def test_the_table_agrees_with_its_model(machine):
     options = settings(
-        max_examples=60,
+        max_examples=sample_size(25, 60),
         stateful_step_count=50,
         deadline=None,
         database=None,

@@ -41,7 +41,7 @@ TRUNCATED = """
     table, file = memotable.MemoTable(), tempfile.TemporaryFile()
     records = np.memmap(file, np.float32, "w+", shape=1 << 24)
     kept = records[: (5 << 18) - 7]
-    kept[:] = np.arange(kept.size)
+    kept[:] = np.arange(kept.size) % 2039  # A cast to float16 is slow where it overflows.
     if sys.argv[1] == "cached":
         for _ in range(2):
             table.asarray(records), table.asarray(records, "f2")
@@ -62,7 +62,7 @@ def test_the_rest_of_a_file_may_be_cut_off(before, validate):
     same(table.asarray(kept), kept)
     print(table.stats().hits > 200)
     """
-    done = run_python(TRUNCATED + code, before, PYTHONWARNINGS="ignore")
+    done = run_python(TRUNCATED + code, before)
     assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")
 
 

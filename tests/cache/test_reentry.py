@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from lifetimes import no_daemon, no_gc
-from signals import nest
+from signals import nest, sweep
 from support import KiB, same
 
 from memotable import MemoTable
@@ -64,7 +64,7 @@ def test_the_table_stays_whole(emulator, monkeypatch, before, outer, inner):
 
     monkeypatch.setattr(store.Store, "work_on", without_spinning)
     with no_gc(), no_daemon():
-        for point in itertools.count():
+        for point in sweep(stride=3):
             x, tries = np.arange(1024), itertools.count()
             with MemoTable(backend=emulator, validate="trust") as table:
                 CALLS[before](table, x)
@@ -78,6 +78,6 @@ def test_the_table_stays_whole(emulator, monkeypatch, before, outer, inner):
                 table.discard(x[16:18])
                 for view in (x[::16], x[1::16], x):
                     same(table.shared(view), view)
-                del x
+                del x, view
                 assert (len(table), store_of(table).entries, store_of(table).owners) == (0, {}, {})
     assert point > 10

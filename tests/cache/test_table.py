@@ -60,7 +60,7 @@ def test_each_dtype_and_order_gets_its_own_values(table):
     x = random(4 * KiB).reshape(32, 32)
     cast, turned = table.shared(x, dtype="float64"), table.asarray(x, None, "F")
     assert (cast.dtype, turned.flags.f_contiguous) == (np.float64, True)
-    same(cast, x)
+    same(cast, x, "float64")
     same(turned, x)
     same(table.lookup(x), x)
     assert table.lookup(x, order="F") is not None
@@ -85,7 +85,8 @@ def test_discard_forgets_what_overlaps_and_nothing_else(table):
     results = [table.shared(view) for view in views]
     table.discard(x[60:70])
     assert [view in table for view in views] == [False, False, True]
-    assert all(map(same, results, views))
+    for d, view in zip(results, views, strict=True):
+        same(d, view)
     table.discard(np.ones(3))
     table.discard(x)
     assert len(table) == 0

@@ -17,7 +17,7 @@ import pytest
 from lifetimes import allocated, no_daemon, no_gc
 from signals import Striker, Timeout, count_points, expose_returns, strikers, unraisable_errors
 from soak import soak
-from support import KiB, MiB, pointer, same, why_no_cuda
+from support import KiB, MiB, pointer, same, sample_size, why_no_cuda
 
 import memotable
 from memotable.api import store_of
@@ -37,7 +37,7 @@ from memotable.testing import EmulatedBackend
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SIGUSR1")
 
 SMALL, LARGE, PINNED = 4 * KiB, 160 * KiB, MiB  # The second is watched, and the third is pinned.
-SAMPLE = 50
+SAMPLE = 30
 CALLS = {}
 
 
@@ -461,7 +461,7 @@ def test_a_signal_may_land_anywhere(name, place, monkeypatch):
         for _ in range(2):  # The first run also starts threads and fills buffers.
             with scene_for(name, *place) as (_, action), no_daemon():
                 points = count_points(action[0])
-        most = len(points) if os.environ.get("POINTS") == "all" else SAMPLE
+        most = sample_size(SAMPLE, len(points))
         for striker in strikers(points, os.environ.get("SEED", "0"), most):
             try:
                 strike(name, *place, striker, discarded)

@@ -48,7 +48,7 @@ def test_no_clean_up_can_be_skipped_by_a_signal_in_a_loop():
     found = [
         f"{path.relative_to(ROOT)}:{line}"
         for path in (ROOT / "memotable").rglob("*.py")
-        if not {"cli", "_native"} & set(path.relative_to(ROOT).parts)  # They hold nothing lasting.
+        if "_native" not in path.relative_to(ROOT).parts  # It holds nothing lasting.
         for line in unsafe_loops(ast.parse(path.read_text(encoding="utf-8")))
     ]
     assert found == []

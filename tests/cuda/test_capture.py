@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 from lifetimes import Recorder, allocated, in_threads, no_gc
-from support import MiB, eventually, random, same
+from support import PER_THREAD, MiB, eventually, random, same
 
 import memotable
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.cuda.driver import PER_THREAD
 from memotable.cuda.emulator.framework import EmulatedStream
 from memotable.resources import DriverResource, PoolResource
 

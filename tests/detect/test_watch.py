@@ -196,7 +196,7 @@ def test_pinning_ends_the_watch_until_the_memory_is_unlocked(table, x):
 
 @pytest.mark.parametrize("part", [slice(None), slice(8192, 16384)], ids=["all", "a part"])
 def test_a_lock_that_other_code_takes_after_arming_ends_the_watch(table, backend, x, part):
-    with table._store.backend.current():
+    with table.backend.current():
         backend.driver.pin(extent(x[part]), False)
         try:
             x[part] = x[part].copy()  # a real lock faults its pages in for writing

@@ -8,12 +8,11 @@ from html.parser import HTMLParser
 
 import jinja2
 import pytest
-from support import ROOT, run_python, start_python
+from support import ROOT, GiB, MiB, run_python, start_python
 
 from memotable.diagnostics.growth import growth
 from memotable.diagnostics.html import render_html
 from memotable.diagnostics.text import render_text
-from memotable.sizes import GiB, MiB
 
 COUNTERS = ("hits", "misses", "refreshes", "evictions", "entries")
 SIZES = ("device_bytes", "idle_bytes", "peak_bytes", "bytes_uploaded", "bytes_saved")

@@ -38,9 +38,9 @@ def narrow_searches(monkeypatch, item):
 
     def start_past_them(walk, *arguments, **options):
         start(walk, *arguments, **options)
-        pytests = session, session.items, session.config, session._fixturemanager
+        plugins = session.config.pluginmanager.get_plugins()
         others = (each for each in session.items if each is not item)
-        for each in itertools.chain(_library_namespaces(item.module), pytests, others):
+        for each in itertools.chain(_library_namespaces(item.module), plugins, others):
             walk.seen.add(id(each))
 
     monkeypatch.setattr(Walk, "__init__", start_past_them)

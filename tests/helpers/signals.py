@@ -13,6 +13,8 @@ import random
 import signal
 import sys
 
+from support import IS_EXHAUSTIVE
+
 from memotable.cuda.driver import Driver
 
 _ATOMIC = {"push", "pop", "exchange_capture_mode", "pin", "unpin"}
@@ -100,7 +102,7 @@ def count_points(call):
 
 def sweep(start=0, first=30, stride=7):
     """The points to try, until the caller finds none there: with POINTS=all each, or a sample."""
-    if os.environ.get("POINTS") == "all":
+    if IS_EXHAUSTIVE:
         return itertools.count(start)
     later = start + first + int(os.environ.get("SEED", "0")) % stride
     return itertools.chain(range(start, start + first), itertools.count(later, stride))

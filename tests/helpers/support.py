@@ -17,6 +17,8 @@ import memotable
 from memotable.cuda.backends import get_backend
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+PER_THREAD = 2  # CUDA's handle for the calling thread's own default stream.
+IS_EXHAUSTIVE = os.environ.get("POINTS") == "all"  # `make test-sweeps` sets this.
 ROOT = Path(__file__).parents[2]
 
 
@@ -31,6 +33,11 @@ def why_no_cuda():
             raise
         return str(error.__cause__ or error).splitlines()[0]
     return None
+
+
+def sample_size(usual, exhaustive):
+    """How many cases `make test` tries, and how many `make test-sweeps` does."""
+    return exhaustive if IS_EXHAUSTIVE else usual
 
 
 def random(nbytes, dtype=np.int32, seed=0):

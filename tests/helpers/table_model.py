@@ -7,10 +7,10 @@ import threading
 
 import numpy as np
 from lifetimes import Cycle, allocated, read_later, scribble, squeeze, unchecked_loans
-from support import pointer, same
+from support import PER_THREAD, pointer, same
 
 import memotable
-from memotable.cuda.driver import PER_THREAD, Driver
+from memotable.cuda.driver import Driver
 from memotable.memory.block import State
 from memotable.resources import CachingResource, DriverResource, PoolResource
 from memotable.testing import EmulatedBackend
@@ -44,6 +44,7 @@ class Faults:
 
     def __init__(self, driver):
         self.calls, self.fail_at, self.error, self.failed = 0, None, None, None
+        self.history = []  # The names of the calls.
         self._armed = threading.local()
         for name in Driver.__abstractmethods__ - {"is_alive"}:  # which cannot fail
             setattr(driver, name, self._wrap(name, getattr(driver, name)))
@@ -61,6 +62,7 @@ class Faults:
             if not getattr(self._armed, "on", False):
                 return method(*arguments)
             self.calls += 1
+            self.history.append(name)
             with self.armed(False):
                 if self.calls != self.fail_at:
                     return method(*arguments)

@@ -3,7 +3,6 @@
 import numpy as np
 
 import memotable
-from memotable.errors import BackendError
 
 
 def matrix(rows=103, columns=6):
@@ -37,7 +36,7 @@ def break_call(monkeypatch, backend, name, after=0):
 
     def broken(*args):
         if next(calls, None) is None:
-            raise BackendError(f"{name} is out of order")
+            raise memotable.BackendError(f"{name} is out of order")
         return method(*args)
 
     monkeypatch.setattr(backend.driver, name, broken)

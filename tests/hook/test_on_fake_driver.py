@@ -242,8 +242,8 @@ def test_beside_another_interposer_the_summary_says_why_nothing_is_hooked(tmp_pa
 
 def test_doctor_says_whether_the_driver_can_be_hooked(quota):
     code = "from memotable.run.commands import doctor; print(*doctor._hooks(None), sep='\\n')"
-    assert "('CUDA driver', 'hooked" in run_on_fake_driver(code).stdout
-    lines = run_on_fake_driver(code, LD_PRELOAD=quota).stdout
+    assert "('CUDA driver', 'hooked" in run_on_fake_driver(code, MEMOTABLE_LIBRARIES="numba").stdout
+    lines = run_on_fake_driver(code, MEMOTABLE_LIBRARIES="numba", LD_PRELOAD=quota).stdout
     assert f"left alone: {quota} hooks" in lines
     assert "installed and hooked" not in lines
 

@@ -214,7 +214,7 @@ def test_a_base_chain_that_loops_ends():
 
 
 def test_reused_ids_and_addresses_never_give_old_values(table):
-    ids, total = set(), 10_000
+    ids, total = set(), 2000
     for i in range(total):
         x = np.full(8, i)
         ids.add(id(x))

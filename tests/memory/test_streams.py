@@ -5,12 +5,11 @@ import weakref
 import numpy as np
 import pytest
 from lifetimes import Recorder, allocated, in_threads, no_gc, read_later
-from support import KiB, MiB, eventually, pointer, random, same
+from support import PER_THREAD, KiB, MiB, eventually, pointer, random, same
 
 import memotable
 from memotable import MemoTable
 from memotable.api import store_of
-from memotable.cuda.driver import PER_THREAD
 from memotable.resources import PoolResource
 
 

@@ -254,6 +254,7 @@ def test_without_the_engine_copies_work_and_doctor_says_so():
     code = """
         import sys
         sys.modules["memotable._native.engine"] = None
+        sys.modules.update(dict.fromkeys(["torch", "jax", "numba"]))  # They are slow to import.
         import numpy as np, memotable.run.commands
         x = np.arange(3_000_000)[::-1]
         assert np.array_equal(memotable.download(memotable.shared(x)), x)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from signals import count_points
-from support import MiB, random, why_no_cuda
+from support import MiB, random, sample_size, why_no_cuda
 
 import memotable
 from memotable.diagnostics.traffic import Reason, traffic
@@ -93,7 +93,7 @@ VIEWS = [
 
 
 @settings(
-    max_examples=100,
+    max_examples=sample_size(50, 100),
     derandomize=True,
     deadline=None,
     database=None,

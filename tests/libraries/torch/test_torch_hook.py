@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import io
 import pickle
@@ -13,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from lifetimes import in_threads
-from support import ROOT, GiB, MiB, python_path, random, run_python, why_no_cuda
+from support import ROOT, GiB, MiB, python_path, random, run_python, sample_size, why_no_cuda
 
 import memotable
 from memotable.diagnostics.traffic import Reason, traffic
@@ -26,7 +27,7 @@ if not why_no_cuda() and not GPU:
 DEVICE, HOST = ("cuda", "cpu") if GPU else ("cpu:1", "cpu:0")
 PATH = f"{python_path()}:{ROOT}/tests/libraries/torch"
 EXAMPLES = settings(
-    max_examples=100,
+    max_examples=sample_size(50, 100),
     derandomize=True,
     deadline=None,
     database=None,
@@ -45,9 +46,14 @@ def on_device(tensor):
     return tensor.to(DEVICE, copy=True)
 
 
-def big(dtype=torch.float32, shape=(16, 8, 64, 160), seed=0):
+@functools.lru_cache(4)
+def noise(shape, seed, is_signed):
     values = torch.rand(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    return (values * 200 - (100 if dtype.is_signed else 0)).to(dtype)
+    return values * 200 - 100 * is_signed
+
+
+def big(dtype=torch.float32, shape=(16, 8, 64, 160), seed=0):
+    return noise(shape, seed, dtype.is_signed).to(dtype, copy=True)
 
 
 def describe(tensor):
