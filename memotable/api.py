@@ -7,7 +7,7 @@ from memotable import tracing
 from memotable.cache.buffers import DeviceBuffer
 from memotable.cache.calls import Answer, ask
 from memotable.cache.inserts import insert
-from memotable.cache.requests import COPY, LOOKUP, PRESENCE, SHARED, CallKind
+from memotable.cache.kinds import COPY, LOOKUP, PRESENCE, SHARED, CallKind
 from memotable.cache.stats import Stats
 from memotable.cache.store import Store, open_stores
 from memotable.concurrency.interrupts import ignoring
@@ -15,11 +15,12 @@ from memotable.concurrency.locks import short_lock
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.backends import get_backend, started_default
 from memotable.cuda.context import Backend, all_backends
-from memotable.cuda.device import Cache, Resource
+from memotable.cuda.device import Cache
 from memotable.cuda.framework import DeviceArray
+from memotable.cuda.resource import Resource
 from memotable.diagnostics.report import Report, make_report
 from memotable.errors import BackendError
-from memotable.host.memory import extent
+from memotable.host.memory import address_range
 from memotable.libraries.inputs import as_host_array, find_owner, unmasked
 from memotable.memory import reclaim as passes
 from memotable.memory.reclaim import Reclaimed
@@ -276,8 +277,8 @@ class MemoTable:
             raise TypeError("discard takes the host array, not a device array")
         host = as_host_array(a := unmasked(a))
         owner, bounds = find_owner(a, host)
-        whole = extent(host) == bounds or host is owner or host.flags.owndata
-        self._store.discard(owner, extent(host), whole)
+        whole = address_range(host) == bounds or host is owner or host.flags.owndata
+        self._store.discard(owner, address_range(host), whole)
         reaper.catch_up()
 
     def reclaim(
@@ -537,7 +538,7 @@ def reclaim(
     result = _reclaim(covered, None, evict, need, device, caches)
     for backend in all_backends():
         if backend not in covered and backend.contexts:
-            passes.tidy(backend)
+            passes.trim_pools(backend)
     return result
 
 

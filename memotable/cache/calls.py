@@ -111,7 +111,7 @@ def _is_whole(start: int, layout: Layout, bounds: Span) -> bool:
     return layout.plain and layout.nbytes > 0 and bounds == (start, start + layout.nbytes)
 
 
-class Filled(NamedTuple):
+class FillResult(NamedTuple):
     """What `fill` or `fill_bytes` has done."""
 
     sent: int  # Bytes uploaded. A strided view's gaps can make this more than was asked for.
@@ -119,7 +119,7 @@ class Filled(NamedTuple):
     cached: bool = True
 
 
-HIT = Filled(0)
+HIT = FillResult(0)
 
 
 def fill(
@@ -132,7 +132,7 @@ def fill(
     ptr: int,
     stream: Stream,
     by_hook: bool = False,
-) -> Filled:
+) -> FillResult:
     """Queue a copy of `host` to the dense array at `ptr`, which any library may have allocated."""
     kind, owner_ref, plan = HOOKED if by_hook else FILL, store.find(owner, bounds), None
     if owner_ref is not None and layout.plain:
@@ -151,7 +151,7 @@ def fill_bytes(
     nbytes: int,
     ptr: int,
     stream: Stream,
-) -> Filled:
+) -> FillResult:
     """As `fill` by the hook, for the bytes at an address within `bounds`."""
     owner_ref = store.find(owner, bounds)
     plan = None if owner_ref is None else plan_for_bytes(owner_ref, context, start, nbytes)
@@ -172,18 +172,18 @@ def _fill_after_miss(
     plan: HitPlan | None,
     ptr: int,
     stream: Stream,
-) -> Filled:
+) -> FillResult:
     """The rest of `fill` and `fill_bytes`, when `hit` has not served them."""
     mode = store.validate
     if store.find(owner, bounds) is None and _is_whole(address(host), layout, bounds):
         entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
         if first_upload(store, entry, kind, layout, ptr, stream, mode):
-            return Filled(layout.nbytes, 0, entry.state is not DROPPED)
+            return FillResult(layout.nbytes, 0, entry.state is not DROPPED)
     request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
     request.set_destination(None, ptr)
     request.run(plan)
     cached = request.entry is not None and request.entry.state is not DROPPED
-    return Filled(request.sent_bytes, request.changed_bytes, cached)
+    return FillResult(request.sent_bytes, request.changed_bytes, cached)
 
 
 def _from_device_array(

@@ -149,10 +149,10 @@ class Budget(Protocol):
 
 class Entry:
     __slots__ = (
-        "born",
         "budget",
         "busy_range",
         "context",
+        "created_at",
         "derived",
         "extents",
         "float_errors",
@@ -199,7 +199,7 @@ class Entry:
         self.site: Site = None
         self.was_hit = False  # The last upload has been hit.
         self.hits = 0
-        self.born = time.monotonic()
+        self.created_at = time.monotonic()
 
     @property
     def nbytes(self) -> int:

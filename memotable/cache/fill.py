@@ -11,7 +11,7 @@ from memotable.cache.windows import can_lend, lent_ranges
 from memotable.copy.staging import stager
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
-from memotable.detect.monitor import SMALL
+from memotable.detect.monitor import MIN_WATCH_BYTES
 from memotable.errors import OutOfMemoryError
 from memotable.host import Span, float_errors
 from memotable.host.memory import merge, overlap, subtract
@@ -26,7 +26,7 @@ _MAX_PARTS = 8  # A range that lies in more extents than this is worth moving in
 MIN_PARTIAL_BYTES = 1 * MiB  # Less than this of an array that can never fit is not worth keeping.
 # From this size, a new extent is filled on our own stream. The copy then overlaps the caller's
 # queued work, and neither the staging buffers nor a read-back wait behind it.
-_MIN_OWN_STREAM_BYTES = SMALL
+_MIN_OWN_STREAM_BYTES = MIN_WATCH_BYTES
 
 
 def stream_for(context: Context, nbytes: int, stream: Stream) -> Stream:

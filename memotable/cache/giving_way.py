@@ -47,7 +47,7 @@ class GivingWay:
         # For a table with no limit, `admission.reserve` has made this check.
         if not needed and lru.limit is not None and shortfall(lru, context, nbytes) > 0:
             raise OutOfMemoryError("a new entry would leave less than a tenth of the device free")
-        if not (nbytes and isinstance(resource, DefaultPool) and context.driver.lists_idle()):
+        if not (nbytes and isinstance(resource, DefaultPool) and context.driver.can_list_idle()):
             return stages.allocate(context, resource, nbytes, stream, needed)
         on = stream if lendable else context.stream
         allocation = stages.allocate_as(IdleAllocation, context, resource, nbytes, on, needed)

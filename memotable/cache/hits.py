@@ -78,14 +78,14 @@ def hit(
                 return None
 
             # Check the host. This comes after the cheap refusals, as a request would hash again.
-            if not entry.monitor.recheck(plan.proof, mode):
+            if not entry.monitor.recheck(plan.hit_check, mode):
                 return None
 
             # Queue the copy. Each of these raises LostError if the extent has given way.
             if ptr and route.gather is None:
                 allocation, copy = extent.allocation, entry.context.driver.copy_on_device
                 source, nbytes = allocation.ptr + start - extent.start, stop - start
-                allocation.read(stream, source, nbytes, copy, ptr, source, nbytes, stream.handle)
+                allocation.read(stream, copy, ptr, source, nbytes, stream.handle)
             elif ptr:
                 try:
                     results.gather(store, entry, route, ptr, stream)

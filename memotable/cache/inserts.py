@@ -35,7 +35,7 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
         source, ptr = None, _check_pointer(context, int(device), layout)
     else:
         source, ptr, order = _check_array(context, device, layout)
-        if overlap((ptr, ptr + layout.nbytes), memory.extent(host)):
+        if overlap((ptr, ptr + layout.nbytes), memory.address_range(host)):
             raise TypeError("device must be a device array, not the host array's own memory")
         layout = Layout(host, layout.dtype, order)
     route = direct_route(host, layout, bounds)

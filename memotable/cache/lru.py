@@ -78,7 +78,7 @@ class DeviceLRU:
         self._lent_bytes = 0
         self._returned: deque[_LeaseRef] = deque()
         # Recently used. Any extent in use is here or in `_lent`.
-        self._touched: set[Extent] = set()
+        self._recently_used: set[Extent] = set()
         self.waiting: set[Entry] = set()  # Their threads are waiting for other entries.
         self._ghosts: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Last use and size.
         self._ghost_bytes = 0
@@ -103,7 +103,7 @@ class DeviceLRU:
             self._warm[extent] = None
         else:
             return
-        self._touched.add(extent)
+        self._recently_used.add(extent)
 
     def _set_aside_if_lent(self, extent: Extent) -> bool:
         """Move an extent that has arrays over it to `_lent`, where searches do not meet it."""
@@ -130,25 +130,25 @@ class DeviceLRU:
             del self._lent[extent]
             self._lent_bytes -= extent.charged or 0
             self._warm[extent] = None
-            self._touched.add(extent)
+            self._recently_used.add(extent)
             extent.last_use = time.monotonic()
 
     def in_use_bytes(self) -> int:
         with self._lock:
             self._take_back_returned()
             busy = 0
-            for extent in list(self._touched):
+            for extent in list(self._recently_used):
                 if not self._set_aside_if_lent(extent) and extent.entry.is_busy_with(extent):
                     busy += extent.charged or 0
                 else:
-                    self._touched.discard(extent)
+                    self._recently_used.discard(extent)
             # A set never shrinks by itself, and listing it takes as long as when it was largest.
-            self._touched = {*self._touched}
+            self._recently_used = {*self._recently_used}
             return self._lent_bytes + busy
 
     def recent_entries(self) -> set[Entry]:
         """The recently used entries, which include all that some thread is working on."""
-        return {extent.entry for extent in list(self._touched)}
+        return {extent.entry for extent in list(self._recently_used)}
 
     def idle_bytes(self) -> int:
         with self._lock:
@@ -296,7 +296,7 @@ class DeviceLRU:
                 self.counters.held = self.nbytes = self.nbytes + nbytes
                 self.device.entry_bytes += nbytes
                 (self._warm if warm else self._cold)[extent] = None
-                self._touched.add(extent)
+                self._recently_used.add(extent)
             return True
 
     def _charge(self, extent: Extent, nbytes: int) -> None:
@@ -325,4 +325,4 @@ class DeviceLRU:
                 del self._cold[extent]
             elif extent in self._lent:
                 del self._lent[extent]
-            self._touched.discard(extent)
+            self._recently_used.discard(extent)

@@ -8,7 +8,7 @@ from typing import Any
 from memotable.cache.entry import Entry
 from memotable.cache.routes import Route
 from memotable.concurrency.reaper import DeathWatch, reaper
-from memotable.detect.monitor import SMALL, Proof
+from memotable.detect.monitor import MIN_WATCH_BYTES, HitCheck
 from memotable.host import Span
 from memotable.host.layout import Layout
 from memotable.host.memory import overlap
@@ -22,7 +22,7 @@ _BASE_PLANS, _OWNER_BYTES_PER_PLAN, _MAX_PLANS = 8, 128 * KiB, 8192
 class HitPlan:
     """What a call has worked out about a range, for the next call that names it: see hits.py."""
 
-    __slots__ = ("arguments", "entry", "layout", "nbytes", "proof", "route")
+    __slots__ = ("arguments", "entry", "hit_check", "layout", "nbytes", "route")
 
     # Only `calls.ask` sets these two, since the other callers bring their own device memory.
     layout: Layout
@@ -32,7 +32,7 @@ class HitPlan:
         self.entry = entry
         self.route = route
         self.nbytes = nbytes  # The result's size.
-        self.proof = Proof(route.span)
+        self.hit_check = HitCheck(route.span)
 
 
 class OwnerRef(DeathWatch):
@@ -61,7 +61,7 @@ def new_owner_ref(owner: object, bounds: Span, on_death: Callable[[int], None]) 
     ref = reaper.on_death(owner, on_death, id(owner), OwnerRef)
     ref.ident, ref.bounds, ref.packed_cost_bytes = id(owner), bounds, 0
     ref.entries, ref.plans = {}, None
-    if bounds[1] - bounds[0] >= SMALL and is_borrowed(owner):
+    if bounds[1] - bounds[0] >= MIN_WATCH_BYTES and is_borrowed(owner):
         ref.unwatch_ref = weakref.ref(owner, functools.partial(_release_pages, ref.entries))
     return ref
 

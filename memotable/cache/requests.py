@@ -9,12 +9,7 @@ from memotable.cache.admission import ContendedError
 from memotable.cache.counting import count_hit, count_uncached, count_upload
 from memotable.cache.entry import LIVE, Entry, Extent
 from memotable.cache.fill import RangeUpdate, allocate
-from memotable.cache.kinds import COPY as COPY
-from memotable.cache.kinds import FOR_A_LIBRARY, HOOKED
-from memotable.cache.kinds import LOOKUP as LOOKUP
-from memotable.cache.kinds import PRESENCE as PRESENCE
-from memotable.cache.kinds import SHARED as SHARED
-from memotable.cache.kinds import CallKind as CallKind
+from memotable.cache.kinds import COPY, FOR_A_LIBRARY, HOOKED, LOOKUP, PRESENCE, SHARED, CallKind
 from memotable.cache.owners import HitPlan, OwnerRef
 from memotable.cache.routes import Route, routes
 from memotable.cache.stats import call_site
@@ -25,7 +20,7 @@ from memotable.copy.synchronous import new_like
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
-from memotable.detect.monitor import Proof
+from memotable.detect.monitor import HitCheck
 from memotable.errors import MemoTableError, OutOfMemoryError
 from memotable.host import Array, Span, float_errors
 from memotable.host.image import CopyPlan, Image
@@ -42,13 +37,13 @@ class Request:
         "_cached_image",
         "_context",
         "_extra_send_bytes",
+        "_hit_check",
         "_host",
         "_kind",
         "_may_upload",
         "_mode",
         "_no_room_message",
         "_owner",
-        "_proof",
         "_ptr",
         "_store",
         "_stream",
@@ -62,7 +57,7 @@ class Request:
     )
 
     route: Route
-    _proof: Proof | None  # The plan's proof, if the call has a plan.
+    _hit_check: HitCheck | None  # The plan's hit_check, if the call has a plan.
 
     def __init__(
         self,
@@ -102,7 +97,7 @@ class Request:
         self.result, self._ptr = result, ptr
 
     def run(self, plan: HitPlan | None) -> None:
-        store, self._proof = self._store, None if plan is None else plan.proof
+        store, self._hit_check = self._store, None if plan is None else plan.hit_check
         try:
             if plan is not None and not self.layout.plain:  # Routing such a view again is slow.
                 self.route = plan.route
@@ -257,7 +252,7 @@ class Request:
 
     def _would_hide_errors(self, errors: frozenset[str]) -> bool:
         """Whether the user would miss a cast's errors. A library's own call must warn as well."""
-        return float_errors.would_be_missed(errors, warnings_count=self._kind in FOR_A_LIBRARY)
+        return float_errors.would_be_reported(errors, warnings_count=self._kind in FOR_A_LIBRARY)
 
     def _check_loans(self, entry: Entry) -> None:
         """Raise DeviceWriteError if the range that has just been read was written while lent."""
@@ -298,8 +293,10 @@ class Request:
             self._store.apply_writes(entry)
         if not monitor.valid:
             return [span] if span[1] else []
-        proof = self._proof if self._proof and self._proof.span == span else Proof(span)
-        if monitor.recheck(proof, self._mode):
+        hit_check = (
+            self._hit_check if self._hit_check and self._hit_check.span == span else HitCheck(span)
+        )
+        if monitor.recheck(hit_check, self._mode):
             return []
         if max_send_bytes < span[1] - span[0]:
             absent = monitor.valid.gaps(span)

@@ -22,7 +22,7 @@ def copy_part(extent: Extent, span: Span, dst: int, stream: Stream) -> None:
     allocation, (start, stop) = extent.allocation, span
     source, nbytes = allocation.ptr + start - extent.start, stop - start
     copy = allocation.context.driver.copy_on_device
-    allocation.read(stream, source, nbytes, copy, dst, source, nbytes, stream.handle)
+    allocation.read(stream, copy, dst, source, nbytes, stream.handle)
 
 
 def copy_range(entry: Entry, span: Span, skip: list[Span], dst: int, stream: Stream) -> None:
@@ -52,12 +52,12 @@ def gather(store: Store, entry: Entry, route: Route, dst: int, stream: Stream) -
 
     if not others and not (extent.base + start) % int(route.gather.load[1:]):
         source = extent.base + start
-        extent.allocation.read(stream, source, stop - start, launch, source)
+        extent.allocation.read(stream, launch, source)
         return
     joined = stages.allocate(context, store.resource_in(context), stop - start, stream, False)
     try:
         copy_range(entry, route.span, [], joined.ptr, stream)
-        joined.read(stream, joined.ptr, joined.nbytes, launch, joined.ptr)
+        joined.read(stream, launch, joined.ptr)
     finally:
         joined.retire()
 
@@ -89,6 +89,6 @@ def matches(extent: Extent, image: Image, span: Span, stream: Stream) -> bool:
 
 
 def _digests(extent: Extent, pieces: list[Span], stream: Stream) -> list[bytes]:
-    start, stop, base = pieces[0][0], pieces[-1][1], extent.base
+    base = extent.base
     job = stager.digest_device, extent.entry.context, pieces, base, stream
-    return extent.allocation.read(stream, base + start, stop - start, *job)
+    return extent.allocation.read(stream, *job)

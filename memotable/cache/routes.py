@@ -11,7 +11,7 @@ from memotable.cuda.gather import Gather
 from memotable.host import Array, Span
 from memotable.host.image import Axes, Image, axes_of, coalesce
 from memotable.host.layout import Layout, frozen
-from memotable.host.memory import address, extent
+from memotable.host.memory import address, address_range
 
 
 class Route(NamedTuple):
@@ -45,7 +45,7 @@ def routes(a: Array, layout: Layout, bounds: Span) -> Iterator[Route]:
     if not layout.nbytes:
         yield Route(Image.over(start, axes, source, dtype), (0, 0))
         return
-    low, high = extent(a)
+    low, high = address_range(a)
     ascending = sorted([(n, abs(s)) for n, s in axes if s], key=lambda axis: -axis[1])
     distinct = min(math.prod(n for n, _ in ascending) * source.itemsize, high - low)
     if bounds[0] <= low and high <= bounds[1]:

@@ -91,10 +91,10 @@ class Reaper:
         self._postponed: dict[Task, float] = {}  # When each is to run again.
         self._running: set[Task] = set()  # A finalizer inside a task may drain again.
         self._depth = 0  # How deeply work is nested under the lock.
-        self._bell: queue.SimpleQueue[object] = queue.SimpleQueue()  # Wakes the daemon.
+        self._wakeups: queue.SimpleQueue[object] = queue.SimpleQueue()  # Wakes the daemon.
         # Cuts the daemon's `_WAKEUP_DELAY_S` short.
         self._urgent_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._wake = self._bell.put
+        self._wake = self._wakeups.put
         self._started = self._stopping = False
 
     # Queueing takes no lock and makes no driver call.
@@ -210,7 +210,7 @@ class Reaper:
             if self._polled_by_calls:
                 self.due += (_NO_OP,)
         if not self._started:  # With no daemon, the wake-ups would pile up.
-            _wait_for_wakeup(self._bell, 0)
+            _wait_for_wakeup(self._wakeups, 0)
 
     def _do_all_due(self) -> None:
         while self.due:
@@ -275,9 +275,9 @@ class Reaper:
         poll = _MIN_POLL_S
         while not self._stopping:
             timeout = poll if self._polled_by_daemon else self._seconds_until_next_task()
-            if _wait_for_wakeup(self._bell, timeout):
+            if _wait_for_wakeup(self._wakeups, timeout):
                 _wait_for_wakeup(self._urgent_wakeups, _WAKEUP_DELAY_S)
-                _wait_for_wakeup(self._bell, 0)
+                _wait_for_wakeup(self._wakeups, 0)
                 poll = _MIN_POLL_S
             else:
                 poll = min(poll * 1.25, _MAX_POLL_S)

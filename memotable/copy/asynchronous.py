@@ -30,7 +30,7 @@ from memotable.detect.registry import registry
 from memotable.errors import BackendError
 from memotable.host import Array
 from memotable.host.image import CopyPlan, Image
-from memotable.host.memory import address, array_at, extent
+from memotable.host.memory import address, address_range, array_at
 from memotable.libraries.inputs import last_array
 from memotable.memory import stages
 from memotable.memory.resources.sources import default_resource
@@ -55,7 +55,7 @@ def _pin(context: Context, host: Array, worthwhile: bool) -> PinnedRef | None:
     """A reference to the pin on `host`, or None. A new pin is made only if it is `worthwhile`."""
     pins = pins_of(context.backend)
     if not worthwhile:
-        return pins.borrow(extent(host))
+        return pins.borrow(address_range(host))
     try:
         return pins.acquire(context, host)
     except BackendError:

@@ -15,7 +15,7 @@ from memotable.cuda.backends import backend_for
 from memotable.cuda.context import Backend, Context
 from memotable.errors import BackendError, UnsupportedArrayError
 from memotable.host import Array, Span
-from memotable.host.memory import aligned_bytes, extent
+from memotable.host.memory import address_range, aligned_bytes
 from memotable.libraries.inputs import as_host_array, unmasked
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def pinned(a: T, *, backend: Backend | str | None = None) -> AbstractContextMana
             kind = type(a).__name__
             raise UnsupportedArrayError(f"only host arrays can be pinned, not this {kind}")
         array = as_host_array(unmasked(a))
-        span = extent(array)
+        span = address_range(array)
         try:
             pin = pins_of(backend).acquire(context, array)
         except BackendError as error:

@@ -4,9 +4,7 @@ import time
 from collections import deque
 from typing import Any, Protocol
 
-from memotable.cuda.resource import Resource as Resource
-from memotable.cuda.resource import ResourceSet
-from memotable.cuda.resource import in_cupy_pool as in_cupy_pool
+from memotable.cuda.resource import Resource, ResourceSet
 
 
 class Cache(Protocol):

@@ -261,7 +261,7 @@ class Driver(ABC):
 
     # Idle blocks
 
-    def lists_idle(self) -> bool:
+    def can_list_idle(self) -> bool:
         """Whether `listing` may be called."""
         return True
 
@@ -362,7 +362,7 @@ class Driver(ABC):
     def record(self, event: Event, stream: int) -> None: ...
 
     @abstractmethod
-    def record_aside(self, event: Event, stream: int) -> bool:
+    def record_unless_capturing(self, event: Event, stream: int) -> bool:
         """Record on a stream on which another thread may start a capture at any moment.
 
         Call it in relaxed mode. False means that there was a capture, which is unharmed, and that

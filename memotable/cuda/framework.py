@@ -139,7 +139,8 @@ class Framework(ABC):
         """The other libraries' pools, by library. The device's primary context must be current."""
         pools = {}
         for library in self.libraries:
-            with ignoring(RuntimeError):  # An allocator that a user has plugged in has no figures.
+            # A plugged-in allocator has no figures, and a new release may keep them elsewhere.
+            with ignoring(RuntimeError, AttributeError):
                 pools[library.name] = library.pool(device)
         return {name: pool for name, pool in pools.items() if pool is not None}
 

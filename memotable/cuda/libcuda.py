@@ -185,7 +185,7 @@ class CudaDriver(Driver):
         self._events: dict[weakref.ref[_Event], int] = {}  # their handles
         self._dropped_events: dict[int, list[weakref.ref[_Event]]] = {}  # by context id
         self._primaries: dict[int, int] = {}  # device by handle
-        self._legacy_proxies: dict[int, Any] = {}  # by context id; see record_aside
+        self._legacy_proxies: dict[int, Any] = {}  # by context id; see record_unless_capturing
         self._pool_devices: dict[int, int] = {}  # by handle
         self._spare_pools: dict[int, None] = {}  # their handles; see release_pool
 
@@ -389,7 +389,7 @@ class CudaDriver(Driver):
     def trim_pool(self, pool: Pool) -> None:
         _call(cu.cuMemPoolTrimTo, pool, 0)
 
-    def lists_idle(self) -> bool:
+    def can_list_idle(self) -> bool:
         return loader.why_unavailable() is None
 
     def listing(
@@ -400,7 +400,7 @@ class CudaDriver(Driver):
         return listing
 
     def idle_freed_bytes(self, device: int) -> int:
-        return loader.engine().idle_freed_bytes(device) if self.lists_idle() else 0
+        return loader.engine().idle_freed_bytes(device) if self.can_list_idle() else 0
 
     def copy_to_device(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         self._change("cuMemcpyHtoDAsync", dst, src, nbytes, stream)
@@ -538,7 +538,7 @@ class CudaDriver(Driver):
     def record(self, event: Event, stream: int) -> None:
         _call(cu.cuEventRecord, event, _handle(stream))
 
-    def record_aside(self, event: Event, stream: int) -> bool:
+    def record_unless_capturing(self, event: Event, stream: int) -> bool:
         if stream == 0:
             # Touching the legacy stream breaks a capture on any blocking stream. A blocking stream
             # of our own, on which nothing ever runs, follows it just as well.

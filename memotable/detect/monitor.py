@@ -32,9 +32,9 @@ from memotable.host.ranges import RangeSet, clip, round_out, total
 from memotable.sizes import KiB, MiB
 
 # A smaller range is not watched, since hashing it is as quick as asking the kernel.
-SMALL = 128 * KiB
+MIN_WATCH_BYTES = 128 * KiB
 # Arming or hashing would slow a smaller first upload by much, so they wait for its first check.
-WATCH_AT_ONCE, _MIN_EAGER_HASH_BYTES = 4 * MiB, 16 * MiB
+MIN_EAGER_WATCH_BYTES, _MIN_EAGER_HASH_BYTES = 4 * MiB, 16 * MiB
 
 _METHOD_BY_REASON = {reasons.TRUSTED: "trust", reasons.REWRITTEN: "none"}
 
@@ -44,7 +44,7 @@ _piece_at = (ctypes.c_char * MAX_PIECE_BYTES).from_address
 ReadBack: TypeAlias = Callable[[list[Span]], list[bytes]]  # Hashes the device's copy of pieces.
 
 
-class Proof:
+class HitCheck:
     """What a hit must compare to show that a range is current: some digests, and a page scan.
 
     The caller keeps one between hits. `Monitor.recheck` fills it in when it is out of date.
@@ -109,7 +109,9 @@ class Monitor:
         self._just_armed: Span | None = None  # `check` has re-armed this, so `plan` need not.
         self._watch_attempts = 0  # How often a watch was wanted, whether or not it was tried.
         self._backoff: Backoff | None = None
-        self._epoch = object()  # Replaced when ranges or detectors change, to expire each `Proof`.
+        self._epoch = (
+            object()
+        )  # Replaced when ranges or detectors change, to expire each `HitCheck`.
         self.valid = RangeSet()  # The device held the host's values here at the last check.
         self._valid_bytes = 0
         self.generation = 0  # Goes up whenever a valid range is invalidated.
@@ -129,18 +131,20 @@ class Monitor:
 
     # Checking
 
-    def recheck(self, proof: Proof, mode: str) -> bool:
+    def recheck(self, hit_check: HitCheck, mode: str) -> bool:
         """Quickly confirm that a range is current. False means only that `check` must decide."""
-        is_ready = proof.epoch is self._epoch and proof.mode == mode
-        if not (is_ready or self._prepare(proof, mode)):
+        is_ready = hit_check.epoch is self._epoch and hit_check.mode == mode
+        if not (is_ready or self._prepare(hit_check, mode)):
             return False
-        if proof.hashed >= SMALL and mode == "auto":  # `check` would want a watch here.
+        if (
+            hit_check.hashed >= MIN_WATCH_BYTES and mode == "auto"
+        ):  # `check` would want a watch here.
             if _should_try_watch(self._watch_attempts + 1):
                 return False
             self._watch_attempts += 1
-        self.hashed += proof.hashed
+        self.hashed += hit_check.hashed
         image, watch = self._image, self._watch
-        for start, stop, expected in proof.pieces:
+        for start, stop, expected in hit_check.pieces:
             if image.plain:
                 found = digest(memoryview(_piece_at(image.address + start))[: stop - start])
             else:
@@ -148,13 +152,13 @@ class Monitor:
             if found != expected:
                 self.invalidate((start, stop))  # A check need not hash it again.
                 return False
-        if proof.scans is None:
+        if hit_check.scans is None:
             return True
-        return watch is not None and watch.is_clean(proof.watched, proof.scans)
+        return watch is not None and watch.is_clean(hit_check.watched, hit_check.scans)
 
-    def _prepare(self, proof: Proof, mode: str) -> bool:
-        """Fill in `proof`. False if `check` would do more than compare, or hash in parallel."""
-        span, backoff = proof.span, self._backoff
+    def _prepare(self, hit_check: HitCheck, mode: str) -> bool:
+        """Fill in `hit_check`. False if `check` would do more than compare, or hash in parallel."""
+        span, backoff = hit_check.span, self._backoff
         is_backing_off = backoff and backoff.excess_rewrites
         if mode == "paranoid" or not self.valid.covers(span) or is_backing_off:
             return False
@@ -165,7 +169,9 @@ class Monitor:
         low, high = span  # Outside these bounds, digests cover all of it.
         for start, stop, known in () if mode == "trust" else self._digests.pieces.overlapping(span):
             nbytes += stop - start
-            if known is None or nbytes > (MAX_PIECE_BYTES if watch is None else SMALL - 1):
+            if known is None or nbytes > (
+                MAX_PIECE_BYTES if watch is None else MIN_WATCH_BYTES - 1
+            ):
                 return False
             if should_split(stop - start, span):
                 return False
@@ -180,9 +186,9 @@ class Monitor:
             if watch is None:
                 return False
             scans = watch.scans_for((low, high))
-        proof.pieces, proof.hashed = pieces, nbytes if watch is None else 0
-        proof.watched, proof.scans = (low, high), scans
-        proof.mode, proof.epoch = mode, self._epoch
+        hit_check.pieces, hit_check.hashed = pieces, nbytes if watch is None else 0
+        hit_check.watched, hit_check.scans = (low, high), scans
+        hit_check.mode, hit_check.epoch = mode, self._epoch
         return True
 
     def check(self, span: Span, mode: str, read_back: ReadBack, lookup: bool) -> list[Span]:
@@ -238,11 +244,15 @@ class Monitor:
         pieces = [(start, stop) for start, stop, _ in items]
         nbytes = total(pieces)
         # The watch is armed first, so it sees whatever is written too late for these digests.
-        armed = mode == "auto" and nbytes >= SMALL and self._arm(merge(pieces)) is not None
+        armed = (
+            mode == "auto" and nbytes >= MIN_WATCH_BYTES and self._arm(merge(pieces)) is not None
+        )
         before = digests.hashed
         for piece in self._move_to_watch(span) if armed else digests.changed(span):
             self.invalidate(piece)
-        if self._watch is None or nbytes >= SMALL:  # Leave out a watched range's end pages.
+        if (
+            self._watch is None or nbytes >= MIN_WATCH_BYTES
+        ):  # Leave out a watched range's end pages.
             self.hashed += nbytes if armed else digests.hashed - before
 
     def _readable(self, span: Span, piece: Span) -> Span:
@@ -313,7 +323,7 @@ class Monitor:
         can_defer = fresh and is_first and image.plain and can_read_back and mode != "paranoid"
         if self._watch is None:
             self._set_reason(mode, nbytes)
-        min_bytes = WATCH_AT_ONCE if fresh and is_first else SMALL
+        min_bytes = MIN_EAGER_WATCH_BYTES if fresh and is_first else MIN_WATCH_BYTES
         worth_a_watch = mode == "auto" and nbytes >= min_bytes
         is_watched = self._watch is not None or worth_a_watch
         if is_watched and (inner := self._arm(spans, is_sending=True)) is not None:
@@ -324,7 +334,9 @@ class Monitor:
         # Digests need a staged copy, and the driver is quicker at reading these by itself.
         is_pinned = self.reason == reasons.PINNED
         reads_pinned = fresh and image.plain and is_pinned and mode != "paranoid"
-        if nbytes >= SMALL and (reads_pinned or (can_defer and nbytes < _MIN_EAGER_HASH_BYTES)):
+        if nbytes >= MIN_WATCH_BYTES and (
+            reads_pinned or (can_defer and nbytes < _MIN_EAGER_HASH_BYTES)
+        ):
             return CopyPlan(image, spans)
         self.hashed += nbytes
         return CopyPlan(image, (), pieces)
@@ -332,7 +344,7 @@ class Monitor:
     def plan_first(self, span: Span, mode: str, fresh: bool, can_read_back: bool) -> CopyPlan:
         """As `plan`, for the first range of a plain image. Quicker if the range is small."""
         nbytes = span[1] - span[0]
-        if mode == "auto" and nbytes < SMALL:
+        if mode == "auto" and nbytes < MIN_WATCH_BYTES:
             self.hashed += nbytes
             return CopyPlan(self._image, (), [span])
         return self.plan([span], mode, fresh, can_read_back)
@@ -357,7 +369,7 @@ class Monitor:
             return
         if mode == "trust":
             self.reason = reasons.TRUSTED
-        elif nbytes < SMALL:
+        elif nbytes < MIN_WATCH_BYTES:
             if self.reason in (reasons.TRUSTED, reasons.REWRITTEN):
                 self.reason = reasons.TOO_SMALL
         elif mode != "auto":
@@ -460,7 +472,7 @@ class Monitor:
             if self._backoff is not None and self._backoff.excess_rewrites:
                 self._backoff.note_gain(self._passes_for(span))
         # A range with only one digest is left out, since that does not say how much changed.
-        elif nbytes > (SMALL if is_watched else MAX_PIECE_BYTES):
+        elif nbytes > (MIN_WATCH_BYTES if is_watched else MAX_PIECE_BYTES):
             self._backoff = self._backoff or Backoff()
             self._backoff.note_rewrite(self._passes_for(span))
             if self._cooldown:

@@ -14,7 +14,7 @@ from memotable.detect.regions import Region
 from memotable.detect.userfaultfd import KernelError, UnavailableError, Userfaultfd
 from memotable.host import Array, Span
 from memotable.host.mappings import backing
-from memotable.host.memory import extent, overlap
+from memotable.host.memory import address_range, overlap
 from memotable.host.ranges import RangeMap
 from memotable.sizes import MiB
 
@@ -23,7 +23,7 @@ from memotable.sizes import MiB
 MAX_REGIONS, _EXTRA_REGIONS_PER_DOUBLING = 5000, 200
 
 
-def cap_for(span: Span) -> int:
+def max_regions_for(span: Span) -> int:
     """The number of regions at which a new one of this size is refused."""
     return MAX_REGIONS + _EXTRA_REGIONS_PER_DOUBLING * ((span[1] - span[0]) // MiB).bit_length()
 
@@ -86,7 +86,7 @@ class WatchRegistry:
                 raise DetectorLostError(PINNED)
 
     def _add(self, region: Region) -> None:
-        if len(self.regions) >= cap_for(region.span):
+        if len(self.regions) >= max_regions_for(region.span):
             region.span = 0, 0
             raise DetectorLostError("too many watches")
         self.regions.put(region.span, region)
@@ -124,7 +124,7 @@ class WatchRegistry:
     def note_written(self, a: Array) -> None:
         """Tell the tables that memotable downloads into `a`, which they may have cached."""
         for listener in self.listeners:
-            listener(extent(a))
+            listener(address_range(a))
 
     def reset_after_fork(self) -> None:
         # The descriptors still lead to the parent's pages, whose state a scan would erase.

@@ -147,7 +147,7 @@ class Userfaultfd:
         argument = struct.pack("2Q", span[0], span[1] - span[0])
         _ioctl(self._uffd, _UFFDIO_UNREGISTER, bytearray(argument))
 
-    def questions(self, span: Span) -> tuple[bytearray, ...]:
+    def scan_arguments(self, span: Span) -> tuple[bytearray, ...]:
         """Arguments for `any_written`, which a caller can keep for the next hit."""
         output = ctypes.addressof(self._unused_output)
         written = _scan_argument(span, 0, output, 1, 1, _WRITTEN_PAGES)
@@ -168,7 +168,7 @@ class Userfaultfd:
 
     def is_registered(self, address: int) -> bool:
         try:
-            self.any_written(self.questions((address, address + PAGE)))
+            self.any_written(self.scan_arguments((address, address + PAGE)))
         except KernelError:
             return False
         return True
@@ -234,7 +234,7 @@ class Userfaultfd:
 
         self.register(span)
         self.rearm(span)
-        scans = self.questions(span)
+        scans = self.scan_arguments(span)
         for change in (store, system_call, drop):
             if self.any_written(scans):
                 return False

@@ -107,7 +107,7 @@ class WatchDetector(Detector):
         for region in self._regions:
             start, stop = clip(pages, region.span)
             if region.lost or start < stop:  # Closing a region loses it, and then empties its span.
-                found.append((region, region.kernel.questions((start, stop))))
+                found.append((region, region.kernel.scan_arguments((start, stop))))
         return found
 
     def is_clean(self, span: Span, scans: Scans | None = None) -> bool:

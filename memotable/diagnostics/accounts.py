@@ -5,8 +5,9 @@ from typing import Any
 
 from memotable.concurrency.interrupts import ignoring
 from memotable.cuda.context import Backend, Context
-from memotable.cuda.device import Device, in_cupy_pool
+from memotable.cuda.device import Device
 from memotable.cuda.driver import Driver
+from memotable.cuda.resource import in_cupy_pool
 from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.summary import CONTEXT_PARTS
 from memotable.host.ranges import RangeSet

@@ -19,9 +19,9 @@ from memotable.detect import reasons
 from memotable.detect.registry import registry
 from memotable.diagnostics.accounts import describe_devices
 from memotable.diagnostics.blame import blame
-from memotable.diagnostics.holders import Holder, Question, SearchResult, Stray, find_holders
+from memotable.diagnostics.holders import Holder, HolderQuery, SearchResult, Stray, find_holders
 from memotable.diagnostics.inventory import Inventory
-from memotable.diagnostics.search.allocations import Claim
+from memotable.diagnostics.search.allocations import KnownBlock
 from memotable.diagnostics.traffic import traffic
 from memotable.memory.block import Block, State
 
@@ -121,7 +121,7 @@ def _entry_rows(store: Store, entries: list[Entry], idle: Collection[Block]) -> 
             # An entry that holds more than one view is shown as a flat array.
             "shape": layout.shape if nbytes == layout.nbytes else [nbytes // layout.dtype.itemsize],
             "dtype": names.get(layout.dtype) or names.setdefault(layout.dtype, str(layout.dtype)),
-            "age_seconds": round(now - entry.born, 3),
+            "age_seconds": round(now - entry.created_at, 3),
             "hits": entry.hits,
             "state": "loading" if None in blocks else "in use" if in_use else "idle",
             "validation": entry.monitor.method,
@@ -154,23 +154,25 @@ def _detached_row(block: Block) -> _EntryRow:
     return _EntryRow(data, lambda: None, block)
 
 
-def _claims(blocks: list[Block], idle: dict[Block, Entry], inventory: Inventory) -> list[Claim]:
+def _claims(
+    blocks: list[Block], idle: dict[Block, Entry], inventory: Inventory
+) -> list[KnownBlock]:
     claims = [
-        Claim(block.ptr, block.nbytes, host=idle[block].owner if block in idle else None)
+        KnownBlock(block.ptr, block.nbytes, host=idle[block].owner if block in idle else None)
         for block in blocks
         if block.ptr and block.state is not State.FREED
     ]
     certain = (cache for _, _, cache in inventory.caches if not cache.estimated)
-    return claims + [Claim(b.start, b.nbytes, True) for cache in certain for b in cache.blocks]
+    return claims + [KnownBlock(b.start, b.nbytes, True) for cache in certain for b in cache.blocks]
 
 
 def _search(
-    rows: list[_EntryRow], claims: list[Claim], inventory: Inventory, seconds: float
+    rows: list[_EntryRow], claims: list[KnownBlock], inventory: Inventory, seconds: float
 ) -> SearchResult:
     """Run the holder search, fill in each row's holders, and correct the inventory's estimates."""
     hosts = [row.host for row in rows]
     pointers = [row.lent.ptr if row.lent else 0 for row in rows]
-    found = find_holders(Question(hosts, pointers, claims, inventory.segments), seconds)
+    found = find_holders(HolderQuery(hosts, pointers, claims, inventory.segments), seconds)
     for row, host, device in zip(rows, found.hosts, found.pointers, strict=True):
         row.data["holders"] = _holder_rows("host", host) + _holder_rows("device", device)
     inventory.correct_estimates(found.held)

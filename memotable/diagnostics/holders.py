@@ -14,7 +14,7 @@ from memotable.concurrency.interrupts import always, atomic
 from memotable.diagnostics import collector
 from memotable.diagnostics.search import paths
 from memotable.diagnostics.search.addresses import Integers
-from memotable.diagnostics.search.allocations import Allocations, Claim
+from memotable.diagnostics.search.allocations import Allocations, KnownBlock
 from memotable.diagnostics.search.grouping import Grouping
 from memotable.diagnostics.search.roots import Root, Roots
 from memotable.diagnostics.search.steps import Steps
@@ -65,12 +65,12 @@ class Stray:
 
 
 @dataclass(frozen=True)
-class Question:
+class HolderQuery:
     """What to search for: the holder of each of `hosts`, and of an array at each of `pointers`."""
 
     hosts: Sequence[Callable[[], object]] = ()  # Weak references to host arrays.
     pointers: Sequence[int] = ()  # Device addresses, each in `claims` or in a library's array.
-    claims: Sequence[Claim] = ()
+    claims: Sequence[KnownBlock] = ()
     segments: Sequence[Segment] = ()
     strays: int = 10  # How many of the largest to report.
 
@@ -90,7 +90,7 @@ class SearchResult:
     seconds: float = 0.0
 
 
-def find_holders(question: Question, seconds: float = 5.0) -> SearchResult:
+def find_holders(question: HolderQuery, seconds: float = 5.0) -> SearchResult:
     """Search the heap for holders. After `seconds`, return what has been found so far.
 
     The search runs no code of the objects that it meets, collects no garbage and keeps nothing
@@ -114,7 +114,7 @@ def _identify(owner: object) -> tuple[int, int]:
 
 
 class _Search:
-    def __init__(self, question: Question, deadline: float) -> None:
+    def __init__(self, question: HolderQuery, deadline: float) -> None:
         self._libraries = [each for each in (*of_all_libraries(), NUMPY) if each.array_types()]
         self._question = question
         self._owners = [*question.hosts, *(c.host for c in question.claims if c.host is not None)]

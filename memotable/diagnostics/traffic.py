@@ -99,11 +99,12 @@ class Row(TypedDict):
     hits: int
     nbytes: int  # These were asked for, whether or not they were sent.
     bytes_spared: int
-    seconds: float  # The calling thread spent these on copying.
-    seconds_waited: float  # It spent these besides, waiting for the stream's earlier work.
-    seconds_starting: float  # And these, on starting CUDA or the table.
+    seconds: float  # The calling thread spent these in all. The next three are their parts.
+    seconds_copying: float
+    seconds_waited: float  # For the stream's earlier work.
+    seconds_starting: float  # CUDA, or the table.
     bytes_taken: int  # The engine or the table served these, and not the driver or the library.
-    seconds_taken: float  # This is their part of `seconds`.
+    seconds_taken: float  # This is their part of `seconds_copying`.
     bytes_new: int  # Stock would have put this part of them in new host memory.
     reason: str | None  # This explains most of the bytes that were not saved.
     remedy: str | None
@@ -121,12 +122,16 @@ class SiteTotals(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("process", "calls", "hits", "nbytes", "largest")),
         *((name, ctypes.c_int64) for name in ("bytes_spared", "bytes_taken", "bytes_new")),
-        *((name, ctypes.c_double) for name in ("seconds", "seconds_waited", "seconds_starting")),
-        ("seconds_taken", ctypes.c_double),
+        *((name, ctypes.c_double) for name in ("seconds_copying", "seconds_taken")),
+        *((name, ctypes.c_double) for name in ("seconds_waited", "seconds_starting")),
         ("reasons", ctypes.c_int64 * len(Reason)),  # The bytes that each explains.
     )
 
     largest: int
+
+    @property
+    def seconds(self) -> float:
+        return float(self.seconds_copying + self.seconds_waited + self.seconds_starting)
 
     def add(
         self,
@@ -144,7 +149,7 @@ class SiteTotals(ctypes.Structure):
             seconds -= starting
         self.calls += 1
         self.nbytes += nbytes
-        self.seconds += seconds
+        self.seconds_copying += seconds
         if nbytes > self.largest:
             self.largest = nbytes
         if saved:
@@ -258,7 +263,7 @@ def untimed_copies(counts: Any) -> tuple[int, int]:
 
 
 def _slowest_first(row: Row) -> float:
-    return -row["seconds"]
+    return -row["seconds_copying"]
 
 
 def make_row(

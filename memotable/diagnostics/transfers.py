@@ -28,7 +28,7 @@ def combine(*lists: Iterable[Row]) -> list[Row]:
     for rows in lists:
         for row in rows:
             groups.setdefault(_key(row), []).append(row)
-    return sorted(map(_sum, groups.values()), key=lambda row: -row["seconds"])
+    return sorted(map(_sum, groups.values()), key=lambda row: -row["seconds_copying"])
 
 
 def since(later: Iterable[Row], earlier: Iterable[Row]) -> list[Row]:
@@ -59,7 +59,10 @@ def format_transfers(rows: Sequence[Row], run_seconds: float = 0) -> str:
         for note in _notes(row) if row and could_gain(row, run_seconds) else ():
             lines += _wrap(note, " " * 6, " " * 8)
     if rest:
-        nbytes, seconds = sum(row["nbytes"] for row in rest), sum(row["seconds"] for row in rest)
+        nbytes, seconds = (
+            sum(row["nbytes"] for row in rest),
+            sum(row["seconds_copying"] for row in rest),
+        )
         lines.append(
             f"  and {count(len(rest), 'more line')}, "
             f"{format_size(nbytes)} and {format_seconds(seconds)} in all"
@@ -70,7 +73,7 @@ def format_transfers(rows: Sequence[Row], run_seconds: float = 0) -> str:
 def could_gain(row: Row, run_seconds: float) -> bool:
     """Whether the row's reason is worth the reader's time."""
     has_cause = row["reason"] is not None and row["reason"] not in NOTHING_TO_GAIN
-    return has_cause and row["seconds"] >= _MIN_SHARE * run_seconds
+    return has_cause and row["seconds_copying"] >= _MIN_SHARE * run_seconds
 
 
 def describe_gain(processes: Sequence[Sequence[Row]], seconds: float, whole: str) -> Iterator[str]:
@@ -79,7 +82,7 @@ def describe_gain(processes: Sequence[Sequence[Row]], seconds: float, whole: str
     yield "copied " + ", and ".join(filter(None, (_moved(rows, way) for way in ("up", "down"))))
     # Processes copy side by side, so the run is shorter only by what one of them has saved.
     savings = [saved for each in processes if (saved := seconds_saved(each)) is not None]
-    busiest = max(sum(row["seconds"] for row in each) for each in processes)
+    busiest = max(sum(row["seconds_copying"] for row in each) for each in processes)
     where = " in the busiest process" if len(processes) > 1 else ""
     part = share(round(busiest * 1e9), round(seconds * 1e9))
     took = f"copying took {part} of the {whole}'s {format_seconds(seconds)}{where}"
@@ -102,15 +105,15 @@ def _moved(rows: Sequence[Row], way: str) -> str | None:
     if not rows:
         return None
     total = _sum(rows)
-    took = format_seconds(total["seconds"])
+    took = format_seconds(total["seconds_copying"])
     return f"{format_size(total['nbytes'])} {way} in {took} ({format_rate(total)})"
 
 
 def format_rate(row: Row) -> str:
     """A copy that was only queued, as one from pinned memory is, has no rate that we could know."""
-    if row["reason"] in _NOT_TIMED or not row["seconds"]:
+    if row["reason"] in _NOT_TIMED or not row["seconds_copying"]:
         return "not timed"
-    rate = row["nbytes"] / row["seconds"] / 1e9
+    rate = row["nbytes"] / row["seconds_copying"] / 1e9
     return f"{rate:,.{0 if rate >= 99.95 else 1 if rate >= 0.995 else 2}f} GB/s"
 
 
@@ -150,7 +153,7 @@ def _cells(row: Row) -> tuple[str, ...]:
     if row["caller"]:
         place += f", through {_place(row['line'])}"
     return (
-        format_seconds(row["seconds"]),
+        format_seconds(row["seconds_copying"]),
         f"{row['calls']:,}",
         format_size(row["nbytes"]),
         format_rate(row),

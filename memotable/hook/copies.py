@@ -24,7 +24,7 @@ from memotable.hook.state import HookedLibrary, HookState
 from memotable.host import Array
 from memotable.host.image import Image
 from memotable.host.layout import Layout
-from memotable.host.memory import address, extent
+from memotable.host.memory import address, address_range
 from memotable.host.ranges import clip
 from memotable.libraries.inputs import owner_of
 
@@ -91,7 +91,7 @@ class Upload:
         self.waited = 0.0  # The adapter adds the seconds that it has spent waiting for kernels.
         # Before `send`, this is set if it is not to be cached.
         self.reason = state.rules.why_uncached(
-            owner, bounds, clip(extent(host), bounds), host.nbytes
+            owner, bounds, clip(address_range(host), bounds), host.nbytes
         )
 
     def leave_to_library(self, device: int | None) -> DeclinedError:

@@ -4,7 +4,7 @@
    other pageable copies.
 2. An array gets an entry when some of its bytes come again, or from its second view if it has
    64 MiB, unless a hit would have to hash it and that is slower than sending it.
-3. An entry earns the bytes that it spares, pays 3 for each byte first sent and 16 for each byte
+3. An entry earns the bytes that it saves, pays 3 for each byte first sent and 16 for each byte
    rewritten, and is dropped when a rewrite leaves it four times its size in debt.
 4. A dropped entry's debt stops new entries of its size until uncached copies have repaid it, at 2%
    of their bytes.
@@ -23,7 +23,7 @@ import numpy as np
 
 from memotable._native import loader
 from memotable._native.cores import usable_cores
-from memotable.cache.calls import Filled
+from memotable.cache.calls import FillResult
 from memotable.cache.stats import NEW_OR_REWRITTEN, Site, call_site
 from memotable.cache.store import Store
 from memotable.detect.registry import registry
@@ -130,7 +130,7 @@ class Rules:
             sighting.is_mapped = (kind := backing(bounds)) is not None and not kind.anonymous
         return Reason.MAPPED if sighting.is_mapped else None
 
-    def note_cached(self, owner: object, nbytes: int, filled: Filled) -> Reason | None:
+    def note_cached(self, owner: object, nbytes: int, filled: FillResult) -> Reason | None:
         """Account for an upload through the table, and say why it sent anything."""
         sent, changed, is_cached = filled
         account = self._accounts.get(id(owner))

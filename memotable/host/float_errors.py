@@ -38,7 +38,7 @@ def collect(errors: set[str], work: Callable[..., T], *arguments: Any) -> T:
     return contextvars.copy_context().run(run)  # No interrupt can leave NumPy's state changed.
 
 
-def would_be_missed(errors: Collection[str], warnings_count: bool) -> bool:
+def would_be_reported(errors: Collection[str], warnings_count: bool) -> bool:
     """Whether the caller would notice that these errors were not reported."""
     silent, modes = ("ignore",) if warnings_count else ("ignore", "warn"), dict(np.geterr())
     return any(modes[name] not in silent for name in errors)

@@ -61,7 +61,7 @@ def array_at(
     return np.ndarray(shape, dtype, bytes_at(start + low, start + high), -low, strides)
 
 
-def extent(a: Array) -> Span:
+def address_range(a: Array) -> Span:
     """The addresses between which all of `a` lies."""
     start = address(a)
     low, high = reach(a.shape, a.strides, a.itemsize) if a.size else (0, 0)

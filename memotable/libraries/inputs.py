@@ -9,7 +9,7 @@ import numpy as np
 from memotable.concurrency.interrupts import reraise_interrupt
 from memotable.errors import MemoTableError, UnsupportedArrayError
 from memotable.host import Array, Span, tokens
-from memotable.host.memory import PAGE, address, extent
+from memotable.host.memory import PAGE, address, address_range
 from memotable.libraries.torch import tensors
 
 _base_of = np.ndarray.base.__get__  # a subclass may override .base
@@ -41,7 +41,7 @@ def owner_of(a: Array) -> tuple[object, Span]:
     if (owns := last.flags.owndata) or plain.flags.forc:
         start = address(plain)
         return tokens.token_of(last) if owns else last, (start, start + plain.nbytes)
-    start, stop = extent(plain)
+    start, stop = address_range(plain)
     # What lies between the elements of a strided array over foreign memory may not be readable.
     return last, (start, stop if stop - start == plain.nbytes else start)
 

@@ -120,9 +120,7 @@ class Allocation:
             self.lease = self.block.lease = weakref.ref(lease)
         return lease
 
-    def read(
-        self, stream: Stream, ptr: int, nbytes: int, work: Callable[..., T], *arguments: Any
-    ) -> T:
+    def read(self, stream: Stream, work: Callable[..., T], *arguments: Any) -> T:
         """Call `work`, which queues a read of the block on `stream`, and record that use."""
         self.record_stream(stream)
         self.is_read = True

@@ -117,7 +117,7 @@ class Block:
         for key, stream in list(self.streams.items()):
             if not stream.borrowed and key != but:
                 event = context.event()
-                if context.driver.record_aside(event, stream.handle):
+                if context.driver.record_unless_capturing(event, stream.handle):
                     self._replace(key, event)
                 else:
                     context.spare_events.append(event)

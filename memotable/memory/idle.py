@@ -44,11 +44,9 @@ class IdleAllocation(Allocation):
     def lost(self) -> bool:
         return self._listing.is_freed()
 
-    def read(
-        self, stream: Stream, ptr: int, nbytes: int, work: Callable[..., T], *arguments: Any
-    ) -> T:
+    def read(self, stream: Stream, work: Callable[..., T], *arguments: Any) -> T:
         if not self.is_listed:
-            return super().read(stream, ptr, nbytes, work, *arguments)
+            return super().read(stream, work, *arguments)
         listing, fence = self._listing, None
         try:
             if not listing.take():
@@ -79,7 +77,7 @@ class IdleAllocation(Allocation):
     def write(self, stream: Stream, work: Callable[..., T], *arguments: Any) -> T:
         if not self.is_listed:
             return super().write(stream, work, *arguments)
-        result: T = self.read(stream, self.ptr, 0, self._write, stream, work, arguments)
+        result: T = self.read(stream, self._write, stream, work, arguments)
         return result
 
     def _write(self, stream: Stream, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:

@@ -195,7 +195,7 @@ def _pinned_bytes(library: LibraryMemory) -> int:
     return 0
 
 
-def tidy(backend: Backend) -> None:
+def trim_pools(backend: Backend) -> None:
     """Trim the pools of a backend that `reclaim` does not report on, such as a closed table's."""
     with contextlib.suppress(MemoTableError):  # The caller did not ask about this backend.
         context = backend.on_device(None)

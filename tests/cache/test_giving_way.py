@@ -74,7 +74,7 @@ def gpu():
 
 @pytest.fixture(params=["listed", "without the extension"])
 def either_way(request, gpu):
-    gpu.driver.lists_idle = lambda: request.param == "listed"
+    gpu.driver.can_list_idle = lambda: request.param == "listed"
 
 
 @pytest.fixture

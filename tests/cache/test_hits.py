@@ -58,4 +58,4 @@ def test_the_extents_that_a_miss_looks_at_do_not_pile_up(backend):
         for x in xs:
             table.shared(x)
         [lru] = store_of(table).lrus.values()
-        assert sys.getsizeof(lru._touched) < KiB
+        assert sys.getsizeof(lru._recently_used) < KiB

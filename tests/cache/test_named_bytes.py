@@ -25,7 +25,9 @@ def test_the_pages_beside_a_view_are_not_protected(table):
     kernel, start = registry.start(), address(x)
 
     def is_protected(offset):
-        return not kernel.any_written(kernel.questions((start + offset, start + offset + 4096)))
+        return not kernel.any_written(
+            kernel.scan_arguments((start + offset, start + offset + 4096))
+        )
 
     offsets = 3 * MiB - 4096, 3 * MiB, 9 * MiB - 4096, 9 * MiB
     assert list(map(is_protected, offsets)) == [False, True, True, False]

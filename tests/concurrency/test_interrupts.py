@@ -181,7 +181,7 @@ def named_uploads(s):
 
     def upload():
         answer = listener.ask(x, (x.ctypes.data, x.nbytes, pointer(s.spare), 1, 0))
-        listener.note((0, int(answer[0]), x.nbytes, 0.0), answer)
+        listener.note((0, int(answer[0]), x.nbytes, 0.0, 0.0, 0), answer)
 
     upload()
     return lambda: (upload(), upload())

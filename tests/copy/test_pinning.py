@@ -12,7 +12,7 @@ from transfer_support import break_call, is_pinned
 import memotable
 from memotable import download, empty_pinned, pinned, upload
 from memotable.detect.registry import registry
-from memotable.host.memory import aligned_bytes, extent
+from memotable.host.memory import address_range, aligned_bytes
 from memotable.host.tokens import token_of
 
 
@@ -82,7 +82,7 @@ def test_memory_that_other_code_has_locked_stays_locked(backend, part):
     a = aligned_bytes(MiB)
     a[:] = random(MiB, np.uint8)
     backend.driver.context_id()
-    backend.driver.pin(theirs := extent(a[part]), False)
+    backend.driver.pin(theirs := address_range(a[part]), False)
     try:
         with pinned(a):
             assert is_pinned(backend, a)
@@ -121,7 +121,7 @@ def test_leaving_waits_for_copies_in_flight(emulator, monkeypatch, step, theirs)
     a, stream = np.zeros(1000, np.int32), emulator.create_stream()
     d, wait = upload(a[::step] + 1, backend=emulator), emulator.driver.synchronize_event
     if theirs:
-        emulator.driver.pin(extent(a), False)
+        emulator.driver.pin(address_range(a), False)
     with contextlib.ExitStack() as held:
         held.enter_context(emulator.hold(stream))
         monkeypatch.setattr(emulator.driver, "synchronize_event", lambda e: (held.close(), wait(e)))
@@ -148,7 +148,7 @@ def test_a_lock_goes_with_its_context(emulator):
             scope.close()
             assert is_pinned(emulator, a)
     assert not is_pinned(emulator, a)
-    assert extent(a) not in registry.pinned.values()
+    assert address_range(a) not in registry.pinned.values()
 
 
 def test_only_host_arrays_can_be_pinned(backend):

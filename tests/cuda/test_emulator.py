@@ -9,7 +9,7 @@ from memotable import BackendError
 from memotable.cuda.driver import PER_THREAD, Stream
 from memotable.cuda.emulator.memory import POISON
 from memotable.cuda.emulator.streams import DeadlockError
-from memotable.host.memory import aligned_bytes, extent
+from memotable.host.memory import address_range, aligned_bytes
 from memotable.testing import EmulatedBackend
 
 
@@ -77,16 +77,18 @@ def test_a_free_under_queued_work_is_recorded_even_if_the_pointer_is_reused(gpu,
 def test_a_held_copy_reads_locked_memory_late_and_pageable_memory_at_once(gpu):
     stream, locked, pageable = gpu.create_stream(), aligned_bytes(4 * KiB), np.zeros(16, np.uint8)
     late, early = gpu.driver.malloc(16), gpu.driver.malloc(16)
-    gpu.driver.pin(extent(locked), False)
+    gpu.driver.pin(address_range(locked), False)
     with gpu.hold(stream):
         gpu.driver.copy_to_device(late, locked.ctypes.data, 16, stream.ptr)
         gpu.driver.copy_to_device(early, pageable.ctypes.data, 16, stream.ptr)
         locked[:] = pageable[:] = 7
         assert (stream.done, over(gpu, late)[0]) == (False, POISON)
     assert (over(gpu, late)[0], over(gpu, early)[0]) == (7, 0)
-    refused(gpu, "spans the edge", gpu.driver.copy_to_device, late, extent(locked)[1] - 8, 16, 0)
+    refused(
+        gpu, "spans the edge", gpu.driver.copy_to_device, late, address_range(locked)[1] - 8, 16, 0
+    )
     with pytest.raises(BackendError, match="locked already"):
-        gpu.driver.pin(extent(locked[8:]), False)
+        gpu.driver.pin(address_range(locked[8:]), False)
 
 
 def test_events_and_the_legacy_stream_order_work(gpu):

@@ -9,7 +9,7 @@ from memotable.detect.digest import DigestDetector
 from memotable.detect.watch import WatchDetector
 from memotable.host.image import Image
 from memotable.host.layout import Layout
-from memotable.host.memory import extent, overlap
+from memotable.host.memory import address_range, overlap
 from memotable.host.packing import digest_pieces
 from memotable.testing import EmulatedBackend
 
@@ -38,7 +38,7 @@ class Subject:
 
     def __init__(self, make, memory, view, dtype):
         self.view, self.image = view, Image.of(view, Layout.of(view, dtype))
-        self.detector = make(self.image, extent(memory))
+        self.detector = make(self.image, address_range(memory))
         self.track(self.span)
 
     def track(self, *spans):

@@ -10,10 +10,10 @@ from numpy.lib.stride_tricks import as_strided
 from support import KiB, MiB, same
 
 import memotable
-from memotable.detect.monitor import SMALL, WATCH_AT_ONCE
+from memotable.detect.monitor import MIN_EAGER_WATCH_BYTES, MIN_WATCH_BYTES
 from memotable.host.image import Image
 from memotable.host.layout import Layout
-from memotable.host.memory import address, extent, merge, subtract
+from memotable.host.memory import address, address_range, merge, subtract
 from memotable.host.packing import pack
 from memotable.host.ranges import RangeMap, RangeSet
 
@@ -37,7 +37,7 @@ def addresses(view):
 @quick
 @given(tiny_views(), st.integers(-50, 500), st.integers(1, 200))
 def test_the_range_for_some_addresses_holds_every_element_at_them(view, offset, length):
-    at, low = addresses(view), extent(view)[0] + offset
+    at, low = addresses(view), address_range(view)[0] + offset
     image = Image.of(view, Layout.of(view, "f8", "C"))
     start, stop = image.offsets((low, low + length))
     found = set(range(start // 8, stop // 8))
@@ -93,7 +93,17 @@ def test_range_maps_and_sets_agree_with_a_dict(changes, asked):
 @st.composite
 def views(draw):
     """A base of about a threshold's size, and a view of it as slicing and transposing make."""
-    nbytes = draw(st.sampled_from([KiB, SMALL, 5 * SMALL, WATCH_AT_ONCE, WATCH_AT_ONCE + 3 * MiB]))
+    nbytes = draw(
+        st.sampled_from(
+            [
+                KiB,
+                MIN_WATCH_BYTES,
+                5 * MIN_WATCH_BYTES,
+                MIN_EAGER_WATCH_BYTES,
+                MIN_EAGER_WATCH_BYTES + 3 * MiB,
+            ]
+        )
+    )
     dtype = np.dtype(draw(st.sampled_from(["u1", "i2", ">i4", "f8"])))
     inner = draw(st.lists(st.sampled_from([1, 2, 3, 7]), max_size=2))
     shape = [nbytes // dtype.itemsize // math.prod(inner) + draw(st.integers(-1, 4)), *inner]

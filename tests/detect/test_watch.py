@@ -14,7 +14,7 @@ import memotable
 from memotable.detect import registry as watches
 from memotable.detect.registry import registry
 from memotable.detect.userfaultfd import Userfaultfd
-from memotable.host.memory import PAGE, address, extent, overlap
+from memotable.host.memory import PAGE, address, address_range, overlap
 
 pytestmark = pytest.mark.watch
 
@@ -162,13 +162,13 @@ def test_new_arrays_at_the_addresses_of_dead_ones(table):
 def test_memory_that_another_userfaultfd_watches_is_digested_and_never_scanned(table):
     x, theirs = paged(6 * MiB), Userfaultfd()
     try:
-        theirs.register(extent(x))
-        theirs.rearm(extent(x))
+        theirs.register(address_range(x))
+        theirs.rearm(address_range(x))
         x[0] = -1
         settle(table, x)
         assert methods(table) == ["digest"]
         assert "refused a watch" in reasons(table)[0]
-        assert theirs.rearm(extent(x))[0][0] == address(x)
+        assert theirs.rearm(address_range(x))[0][0] == address(x)
     finally:
         theirs.close()
     for _ in range(2):
@@ -197,7 +197,7 @@ def test_pinning_ends_the_watch_until_the_memory_is_unlocked(table, x):
 @pytest.mark.parametrize("part", [slice(None), slice(8192, 16384)], ids=["all", "a part"])
 def test_a_lock_that_other_code_takes_after_arming_ends_the_watch(table, backend, x, part):
     with table.backend.current():
-        backend.driver.pin(extent(x[part]), False)
+        backend.driver.pin(address_range(x[part]), False)
         try:
             x[part] = x[part].copy()  # a real lock faults its pages in for writing
             call(table, x)
@@ -214,7 +214,7 @@ def test_a_download_into_a_watched_array_is_seen(table, x):
 
 def test_arrays_beyond_the_cap_are_digested(table, x, monkeypatch):
     y = paged(8 * MiB)
-    monkeypatch.setattr(watches, "cap_for", lambda span: 1)
+    monkeypatch.setattr(watches, "max_regions_for", lambda span: 1)
     settle(table, y)
     assert (methods(table), reasons(table)[1]) == (["watch", "digest"], "too many watches")
     y[5000] = 0

@@ -16,7 +16,7 @@ from memotable.detect import userfaultfd as kernel
 from memotable.detect.registry import registry
 from memotable.host import mappings
 from memotable.host.mappings import Backing, backing
-from memotable.host.memory import PAGE, extent
+from memotable.host.memory import PAGE, address_range
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -38,12 +38,14 @@ def either_classifier(request, monkeypatch):
 def test_mappings_are_classified(either_classifier, tmp_path):
     (tmp_path / "x").write_bytes(bytes(PAGE))
     private = np.ones(3)
-    assert backing(extent(private)) == Backing(anonymous=True, writable=True, file=False)
+    assert backing(address_range(private)) == Backing(anonymous=True, writable=True, file=False)
     shared = np.frombuffer(mmap.mmap(-1, PAGE))
-    assert not backing(extent(shared)).anonymous
+    assert not backing(address_range(shared)).anonymous
     for mode in "r", "r+", "c":
         x = np.memmap(tmp_path / "x", mode=mode)
-        assert backing(extent(x)) == Backing(anonymous=False, writable=mode != "r", file=True)
+        assert backing(address_range(x)) == Backing(
+            anonymous=False, writable=mode != "r", file=True
+        )
     assert backing((0, PAGE)) is None
 
 
@@ -111,7 +113,7 @@ def test_without_the_watch_the_cause_is_logged_once_and_digests_are_used(
     elif obstacle == "machine":
         monkeypatch.setattr(kernel, "_SYSCALLS", {})
     elif obstacle == "self-test":
-        monkeypatch.setattr(kernel.Userfaultfd, "any_written", lambda self, questions: False)
+        monkeypatch.setattr(kernel.Userfaultfd, "any_written", lambda self, scan_arguments: False)
     else:
         monkeypatch.setattr(kernel.Userfaultfd, "_open", failing(obstacle))
     arrays = [random(6 * MiB), random(1 * MiB)]
@@ -131,7 +133,7 @@ def test_a_kernel_that_fails_the_first_self_test_is_also_asked_for_holes(monkeyp
     monkeypatch.setattr(kernel.Userfaultfd, "_sees_changes", lambda k: k._misses_holes and real(k))
     tested = kernel.Userfaultfd()
     try:
-        assert len(tested.questions((0, PAGE))) == 2
+        assert len(tested.scan_arguments((0, PAGE))) == 2
     finally:
         tested.close()
 

@@ -31,7 +31,7 @@ def row(line="/app/train.py:7", reason=None, **changes):
         reason=why,
         remedy=remedy,
     )
-    return plain | changes
+    return plain | {"seconds_copying": changes.get("seconds", 0.25)} | changes
 
 
 def test_the_rows_of_one_line_add_up_and_others_stay_apart():

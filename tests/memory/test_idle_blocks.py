@@ -246,10 +246,10 @@ def test_a_read_takes_one_python_call_and_one_event():
         [[extent]] = [entry.owned for entry in store.live_entries()]
         stream, calls = context.resolve(cu.new("cuStreamCreate", 1)), []
         with reaper.lock:
-            extent.allocation.read(stream, 0, 0, int)
+            extent.allocation.read(stream, int)
             before = fake.calls("cu"), fake.calls("cuEventRecord")
             sys.setprofile(lambda frame, event, _: calls.append(event))
-            extent.allocation.read(stream, 0, 0, int)
+            extent.allocation.read(stream, int)
             sys.setprofile(None)
             assert (fake.calls("cu"), fake.calls("cuEventRecord")) == (before[0] + 1, before[1] + 1)
         assert calls.count("call") == 1
@@ -268,7 +268,7 @@ def test_no_interrupt_leaves_a_block_taken():
             stream = context.resolve(cu.new("cuStreamCreate", 1))
             striker = Striker(lambda place: next(passed) == point)
             with contextlib.suppress(Timeout):
-                striker.run(lambda: extent.allocation.read(stream, 0, 0, int))
+                striker.run(lambda: extent.allocation.read(stream, int))
             assert (try_to_allocate(300 * MiB), fake.free_memory(0)) == (OUT_OF_MEMORY, FREE)
             assert len(table) == 0
             if not striker.struck:
@@ -281,7 +281,7 @@ def test_an_allocation_waits_a_moment_for_a_block_in_use_and_then_gives_up():
     run("""
         xs, context = cached(1), backend.current()
         [[extent]] = [entry.owned for entry in store.live_entries()]
-        result = extent.allocation.read(context.stream, 0, 0, try_to_allocate, 250 * MiB)
+        result = extent.allocation.read(context.stream, try_to_allocate, 250 * MiB)
         assert (result, len(table)) == (OUT_OF_MEMORY, 1)
         assert (try_to_allocate(250 * MiB), len(table)) == (0, 0)
     """)

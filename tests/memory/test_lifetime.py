@@ -10,7 +10,7 @@ from support import KiB, MiB, eventually, host, random, same
 
 from memotable import MemoTable
 from memotable.concurrency.reaper import reaper
-from memotable.memory.resources.sources import _Settling
+from memotable.memory.resources.sources import _DelayedTrim
 from memotable.resources import PoolResource
 
 
@@ -118,8 +118,8 @@ def test_a_pool_that_was_waiting_for_quiet_is_still_trimmed_after_a_reset(emulat
 
 
 def test_a_pool_that_waits_for_quiet_is_not_polled(emulator, monkeypatch):
-    looks, advance = [], _Settling.advance
-    monkeypatch.setattr(_Settling, "advance", lambda pool: looks.append(pool) or advance(pool))
+    looks, advance = [], _DelayedTrim.advance
+    monkeypatch.setattr(_DelayedTrim, "advance", lambda pool: looks.append(pool) or advance(pool))
     with MemoTable(backend=emulator) as table:
         table.shared(random(MiB))
         eventually(lambda: emulator.mem_info()[0] == emulator.mem_info()[1])
@@ -131,7 +131,7 @@ def test_calls_do_not_wake_the_daemon_for_work_that_it_polls_already(emulator):
     with MemoTable(backend=emulator) as table, no_gc(), no_daemon(), emulator.hold(stream):
         table.shared(np.ones(4), stream=stream)
         table.stats()
-        rings = reaper._bell.qsize()
+        rings = reaper._wakeups.qsize()
         for _ in range(20):
             table.stats()
-        assert reaper._bell.qsize() <= rings
+        assert reaper._wakeups.qsize() <= rings

@@ -252,12 +252,12 @@ def test_an_external_stream_may_be_destroyed_before_its_blocks_go(table, monkeyp
         with memotable.using_resource(PoolResource()):
             d = memotable.upload(x, stream=handle)
     same(d, x)
-    record = driver.record_aside
+    record = driver.record_unless_capturing
 
     def spy(event, stream):
         return touched.append(stream) or True if stream == handle else record(event, stream)
 
-    monkeypatch.setattr(driver, "record_aside", spy)
+    monkeypatch.setattr(driver, "record_unless_capturing", spy)
     cu.cuStreamDestroy(handle)
     del x, d
     table.reclaim()

@@ -15,7 +15,7 @@ from memotable.cuda.driver import Stream
 from memotable.cuda.framework import DeviceArray
 from memotable.host import Array
 from memotable.host.layout import Layout, target_dtype
-from memotable.host.memory import extent
+from memotable.host.memory import address_range
 
 # A download holds its ring while it waits for `fn`'s work, and uploads need the other rings.
 _MAX_DOWNLOADS = 2
@@ -117,7 +117,7 @@ class PipelineSlot:
     def _queue_if_pinned(self, layout: Layout, host: Array, ptr: int, upload: bool) -> bool:
         if not layout.plain:
             return False
-        if (pin := pins_of(self._context.backend).borrow(extent(host))) is None:
+        if (pin := pins_of(self._context.backend).borrow(address_range(host))) is None:
             return False
         self._pins.append(pin)
         self._keep.append(host)

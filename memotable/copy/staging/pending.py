@@ -12,7 +12,7 @@ from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.errors import BackendError
 from memotable.host import Array, Span
-from memotable.host.memory import extent, overlap
+from memotable.host.memory import address_range, overlap
 from memotable.libraries.inputs import keep_memory
 
 
@@ -40,7 +40,7 @@ class PendingCopy:
         box = _Box([] if host is None else [host, keep_memory(host)])
         self._box = weakref.ref(box)
         self._keep: object = keep, stream, on_complete, box
-        self._span = (0, 0) if host is None else extent(host)
+        self._span = (0, 0) if host is None else address_range(host)
         self._pin = pin
         self._on_complete = on_complete  # The host's work, once the device's is done.
         self._callbacks: list[Callable[[], object]] = []

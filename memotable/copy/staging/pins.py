@@ -18,7 +18,7 @@ from memotable.detect.registry import registry
 from memotable.errors import BackendError
 from memotable.host import Array, Span
 from memotable.host.mappings import backing
-from memotable.host.memory import extent, overlap, subtract
+from memotable.host.memory import address_range, overlap, subtract
 from memotable.libraries.inputs import keep_memory, last_array
 from memotable.memory.block import nobody
 
@@ -138,7 +138,7 @@ class PinRegistry:
                 raise BackendError("a finalizer cannot wait for another thread that is pinning")
             try:
                 with context:
-                    if not self._share(pin, extent(a)):
+                    if not self._share(pin, address_range(a)):
                         self._pin_array(pin, context, a)
             finally:
                 self._lock.release()
@@ -150,7 +150,7 @@ class PinRegistry:
     def _pin_array(self, pin: PinnedRef, context: Context, a: Array) -> None:
         # Anyone's copy fails if it spans the edge of a pinned range, so take in the whole owner.
         # A file is the exception, since all of it would have to be read.
-        span, base = extent(a), extent(last_array(a))
+        span, base = address_range(a), address_range(last_array(a))
         kind, owner = backing(span), keep_memory(a)
         whole = span if kind and kind.file else (min(span[0], base[0]), max(span[1], base[1]))
         read_only = kind is not None and not kind.writable

@@ -204,7 +204,7 @@ class EmulatedContexts(Driver):
             self._scheduler.submit(queue, lambda: None)
             event.mark = queue.mark
 
-    def record_aside(self, event: Event, stream: int) -> bool:
+    def record_unless_capturing(self, event: Event, stream: int) -> bool:
         with self._lock:
             if self.is_capturing(stream):
                 return False

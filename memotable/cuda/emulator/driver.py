@@ -19,7 +19,15 @@ from memotable.cuda.gather import MAX_AXES, Gather
 from memotable.errors import BackendError
 from memotable.host import Array, Span
 from memotable.host.mappings import backing
-from memotable.host.memory import address, aligned_bytes, array_at, bytes_at, extent, overlap, reach
+from memotable.host.memory import (
+    address,
+    address_range,
+    aligned_bytes,
+    array_at,
+    bytes_at,
+    overlap,
+    reach,
+)
 from memotable.host.ranges import cut
 
 if TYPE_CHECKING:
@@ -284,7 +292,7 @@ class EmulatedDriver(EmulatedContexts):
     def host_alloc(self, nbytes: int) -> int:
         self._unsafe_call("an allocation")
         self._host_memory.append(memory := aligned_bytes(nbytes))
-        self._pins[extent(memory)] = self._current()
+        self._pins[address_range(memory)] = self._current()
         return address(memory)
 
     def launch_over(self, stream: int, kernel: Callable[[], object], spans: list[Span]) -> None:

@@ -11,7 +11,7 @@ from memotable.cuda.driver import Stream
 from memotable.cuda.emulator.driver import EmulatedDriver
 from memotable.cuda.framework import DeviceArray, DeviceView, Framework, dense_order
 from memotable.host.layout import Order
-from memotable.host.memory import address, extent
+from memotable.host.memory import address, address_range
 from memotable.libraries.inputs import last_array
 
 
@@ -131,7 +131,7 @@ class EmulatedFramework(Framework):
 
     def assign(self, dst: DeviceArray, src: DeviceArray, stream: Stream) -> None:
         to, of = _unowned(dst), _unowned(src)
-        spans = [extent(array) for array in (dst, src) if array.size]
+        spans = [address_range(array) for array in (dst, src) if array.size]
         self.driver.launch_over(stream.handle, lambda: np.copyto(to, of, casting="unsafe"), spans)
 
     def array_interface(self, array: DeviceArray) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def _unowned(array: DeviceArray) -> DeviceArray:
     """The same elements. Like a real kernel's arguments, they keep no device memory alive."""
     if (memory := _memory_of(array)) is None or not array.size:
         return array
-    start, stop = extent(array)
+    start, stop = address_range(array)
     raw = np.asarray(
         EmulatedMemory(
             memory.framework, memory.device, None, shape=(stop - start,), data=(start, False)

@@ -10,7 +10,7 @@ from memotable.diagnostics.search.walk import Walk
 from memotable.libraries.memory import HOST, Segment
 
 
-class Claim(NamedTuple):
+class KnownBlock(NamedTuple):
     """Memory that is known before the search: a block of ours, or part of a library's cache."""
 
     start: int
@@ -27,7 +27,7 @@ class Allocations:
     the node of the array with the shortest path. `of_claims` and `of_arrays` hold such numbers.
     """
 
-    def __init__(self, walk: Walk, claims: Sequence[Claim]) -> None:
+    def __init__(self, walk: Walk, claims: Sequence[KnownBlock]) -> None:
         nodes, devices, starts, sizes = np.array(walk.memory, np.intp).reshape(-1, 4).T
         claimed = np.array([[c.start for c in claims], [c.nbytes for c in claims]], np.intp).T
         # Host memory counts only where it is an emulated device's, and so is claimed.

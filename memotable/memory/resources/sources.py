@@ -83,7 +83,7 @@ class DriverResource(OnBackend):
         self._live_blocks.out.pop((context_id, ptr), None)
 
 
-class _Settling:
+class _DelayedTrim:
     """A task that waits for memotable's own stream once a pool's frees have paused.
 
     The driver gives back no block until a wait has seen its free end. Without `trim`, the task
@@ -135,7 +135,7 @@ class PoolResource(OnBackend):
         self._live_blocks: LiveBlocks[None] = LiveBlocks(self)
         self._lock = short_lock()
         self._pools: dict[int, Pool] = {}  # by device
-        self._delayed_trims: dict[int, _Settling] = {}  # by device
+        self._delayed_trims: dict[int, _DelayedTrim] = {}  # by device
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
         """Return a pointer from the current device's pool, for work queued on `stream`.
@@ -164,8 +164,8 @@ class PoolResource(OnBackend):
                 self._pools[context.device.ordinal] = context.driver.create_pool(keep)
             return self._pools[context.device.ordinal]
 
-    def _new_delayed_trim(self, context: Context) -> _Settling:
-        return _Settling(context)
+    def _new_delayed_trim(self, context: Context) -> _DelayedTrim:
+        return _DelayedTrim(context)
 
     def deallocate(self, ptr: int, nbytes: int, stream: int = 0) -> None:
         """Queue a block's return to the pool on `stream`, without waiting.
@@ -225,8 +225,8 @@ def _release_pools(remains: tuple[Callable[[], Driver | None], dict[int, Pool]])
 class DefaultPool(PoolResource):
     """A pool that trims itself once frees pause, since other processes cannot take its memory."""
 
-    def _new_delayed_trim(self, context: Context) -> _Settling:
-        return _Settling(context, self.trim)
+    def _new_delayed_trim(self, context: Context) -> _DelayedTrim:
+        return _DelayedTrim(context, self.trim)
 
     def handle(self, context: Context) -> Pool:
         """The driver's pool. A block must have been allocated from it already.

@@ -1,7 +1,7 @@
 """`memotable run`: checking the settings, and then becoming the program.
 
 This process is replaced by a new Python, or by the command, so the program starts exactly as it
-would have. It finds memotable through the environment, as its workers do: see `workers/startup/`.
+would have. It finds memotable through the environment, as its workers do: see `run/startup/`.
 """
 
 import os

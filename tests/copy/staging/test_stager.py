@@ -16,7 +16,7 @@ from memotable import download, upload
 from memotable._native import loader, tuning
 from memotable.copy.staging import plain, stager
 from memotable.host.image import Image
-from memotable.host.memory import extent
+from memotable.host.memory import address_range
 
 native = pytest.mark.native
 SMALL, LARGE = 8 * MiB, 32 * MiB  # The sizes of the rings.
@@ -168,7 +168,7 @@ def test_a_failed_copy_leaves_its_ring_usable(emulator, monkeypatch, call):
 def test_the_drivers_result_code_becomes_an_error(backend):
     x, context = random(2 * MiB), backend.current()
     with pytest.raises(memotable.BackendError, match="staged copy failed with CUDA_ERROR_INVALID"):
-        stager.fetch(context, Image.of_bytes(*extent(x)), 0, context.stream)
+        stager.fetch(context, Image.of_bytes(*address_range(x)), 0, context.stream)
     assert np.array_equal(download(upload(x)), x)
 
 

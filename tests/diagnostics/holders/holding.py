@@ -8,8 +8,8 @@ import weakref
 import numpy as np
 from support import run_python
 
-from memotable.diagnostics.holders import Question, find_holders
-from memotable.diagnostics.search.allocations import Claim
+from memotable.diagnostics.holders import HolderQuery, find_holders
+from memotable.diagnostics.search.allocations import KnownBlock
 
 
 class Box:
@@ -39,7 +39,7 @@ class Tracker:
         return array
 
     def find(self, **options):
-        return find_holders(Question(self.refs), **options)
+        return find_holders(HolderQuery(self.refs), **options)
 
     def holder(self):
         findings = self.find(seconds=60)
@@ -49,11 +49,11 @@ class Tracker:
 
 
 def find_range(pointer, nbytes):
-    return find_holders(Question([], [pointer], [Claim(pointer, nbytes)]), 60).pointers[0]
+    return find_holders(HolderQuery([], [pointer], [KnownBlock(pointer, nbytes)]), 60).pointers[0]
 
 
 def find_strays(claims=(), strays=1000):
-    return find_holders(Question(claims=claims, strays=strays), 60).strays
+    return find_holders(HolderQuery(claims=claims, strays=strays), 60).strays
 
 
 def strays_of_app():

@@ -33,7 +33,7 @@ def test_a_signal_may_land_wherever_a_scope_begins_or_ends(library, monkeypatch)
 
     def search():
         with collector.paused():
-            holders.find_holders(holders.Question())
+            holders.find_holders(holders.HolderQuery())
 
     search()
     points = {p: n for p, n in count_points(search).items() if p[0].co_filename in SCOPES}

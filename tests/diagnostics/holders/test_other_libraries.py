@@ -7,7 +7,7 @@ from holding import Box, abandon, find_range, find_strays, strays_of_app
 
 from memotable.diagnostics import holders
 from memotable.diagnostics.holders import Holder
-from memotable.diagnostics.search.allocations import Claim
+from memotable.diagnostics.search.allocations import KnownBlock
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_stray_counts_as_its_allocation_whatever_the_view(app, phantom):
 def test_strays_leave_out_what_is_known(app, phantom, no_gc):
     app.ours, app.small = phantom(1, 1 << 39), phantom(2, 1 << 37)
     abandon(phantom(3, 1 << 38))
-    (stray,) = find_strays([Claim(1 << 40, 1 << 39)], strays=1)
+    (stray,) = find_strays([KnownBlock(1 << 40, 1 << 39)], strays=1)
     assert stray.holder == Holder("cycle", "<Box>.value in an unreachable cycle")
 
 

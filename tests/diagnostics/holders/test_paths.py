@@ -256,7 +256,7 @@ def test_notebook(tmp_path, monkeypatch):
             "import weakref, numpy; from memotable.diagnostics.holders import *",
             "x = numpy.zeros(3); ref = weakref.ref(x)",
             "x",
-            "def show(): print(find_holders(Question([ref])).hosts[0])",
+            "def show(): print(find_holders(HolderQuery([ref])).hosts[0])",
             "show()",
             "del x",
             "show()",

@@ -17,7 +17,7 @@ from holding import (
 )
 
 from memotable.diagnostics import holders
-from memotable.diagnostics.holders import Holder, Question, find_holders
+from memotable.diagnostics.holders import Holder, HolderQuery, find_holders
 from memotable.diagnostics.search.walk import Walk
 
 
@@ -56,7 +56,7 @@ def test_runs_no_user_code(app, arrays, no_gc):
     sys.modules["lazy_example"] = lazy("lazy_example")
     try:
         calls.clear()
-        found = find_holders(Question(arrays.refs), seconds=60).hosts
+        found = find_holders(HolderQuery(arrays.refs), seconds=60).hosts
         assert calls == []
     finally:
         del sys.modules["lazy_example"]
@@ -69,7 +69,7 @@ def test_runs_no_user_code(app, arrays, no_gc):
 def test_keeps_nothing_alive(app, arrays, no_gc, seconds):
     local = arrays.new()
     app.box = Box(arrays.new())
-    findings = find_holders(Question(arrays.refs), seconds=seconds)
+    findings = find_holders(HolderQuery(arrays.refs), seconds=seconds)
     del local, app.box
     assert [ref() is None for ref in arrays.refs] == [True, True]
     assert findings.complete == bool(seconds)
@@ -162,7 +162,7 @@ def test_survives_other_threads_and_does_not_disturb_them(app, arrays):
     thread.start()
     try:
         for _ in range(5):
-            findings = find_holders(Question(arrays.refs), seconds=60)
+            findings = find_holders(HolderQuery(arrays.refs), seconds=60)
             assert findings.hosts == [Holder("global", "app.busy['steady'][0]")]
     finally:
         stop.set()
@@ -174,9 +174,9 @@ def test_survives_other_threads_and_does_not_disturb_them(app, arrays):
 def test_imports_no_gpu_library():
     run_script("""
         import sys
-        from memotable.diagnostics.holders import Question, find_holders
+        from memotable.diagnostics.holders import HolderQuery, find_holders
 
-        assert find_holders(Question()).complete
+        assert find_holders(HolderQuery()).complete
         assert not {"cupy", "torch", "jax", "numba", "IPython"} & set(sys.modules)
     """)
 

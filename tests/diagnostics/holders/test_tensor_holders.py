@@ -83,14 +83,14 @@ def test_a_long_graph_can_still_be_freed_after_a_search():
     pytest.importorskip("torch")
     output = run_script("""
         import threading, weakref, torch
-        from memotable.diagnostics.holders import Question, find_holders
+        from memotable.diagnostics.holders import HolderQuery, find_holders
 
         total = torch.ones(1, requires_grad=True)
         leaf = weakref.ref(total)
         for step in range(1, 20_001):
             total = total + 1
             if step % 10_000 == 0:
-                assert find_holders(Question(), 600).complete
+                assert find_holders(HolderQuery(), 600).complete
         held = [total]
         del total
         threading.stack_size(1 << 20)
