@@ -152,7 +152,7 @@ def through_the_hook(s, ptr):
         def ours(store):
             copies.fetch(store, context, a, ptr, context.stream)
 
-        copies.download(library, state, a.nbytes, ours, pytest.fail)
+        copies.download(library, state, a.nbytes, tuple, ours, pytest.fail)
 
     return upload, download
 
