@@ -14,9 +14,16 @@ enum {
     USES_HOST_PAGE_TABLES = 100,
 };
 
-static Counts own_counts;
-CopySettings copy_settings = {.smallest = MiB, .counts = &own_counts};
+static Counts private_counts;
+CopySettings copy_settings = {.smallest = MiB, .counts = &private_counts};
+Counts *first_counts = &private_counts;
 _Thread_local Caller *copy_caller;
+
+void share_counts_with_forks(void) {
+    Counts *shared =
+        mmap(NULL, sizeof(Counts), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (shared != MAP_FAILED) copy_settings.counts = first_counts = shared;
+}
 
 static uint64_t host_of(const Copy *copy) {
     return copy->direction == TO_DEVICE ? copy->from : copy->to;
@@ -170,7 +177,8 @@ static Outcome make(Copy *copy) {
 bool copy_take(Copy *copy) {
     copy->outcome = examine(copy);
     bool is_ours = copy->outcome == STAGED;
-    if (!is_ours && (copy->outcome != SMALL || copy->direction == TO_DEVICE)) return false;
+    bool is_small_download = copy->outcome == SMALL && copy->direction == TO_HOST && copy->nbytes;
+    if (!is_ours && (!is_small_download || reads_host_memory())) return false;
     int mode = RELAXED_CAPTURE; /* Our waits must not break a capture on another stream. */
     cuda.cuThreadExchangeStreamCaptureMode(&mode);
     if (is_ours)

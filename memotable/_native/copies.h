@@ -67,6 +67,13 @@ typedef struct {
 
 extern CopySettings copy_settings;
 
+/* These are in use until Python names others. */
+extern Counts *first_counts;
+
+/* Call this before any copy. Forked children then add to this process's counts, however they end.
+ */
+void share_counts_with_forks(void);
+
 static inline bool is_noticed(size_t nbytes) {
     return nbytes >= copy_settings.smallest || copy_settings.times_small_copies;
 }

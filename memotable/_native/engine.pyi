@@ -134,7 +134,7 @@ def set_smallest_copy(nbytes: int, /) -> None:
 def counts_address() -> int:
     """Where the copies that are made under no wrapper are counted: see `Counts` in copies.h."""
 
-def counts_as_bytes() -> bytes: ...
+def first_counts_as_bytes() -> bytes: ...
 def waited_seconds() -> float:
     """How long this thread's copies have waited for their streams' earlier work, in all."""
 

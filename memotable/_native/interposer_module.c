@@ -13,6 +13,7 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
     size_t core_limit;
     int is_first = false;
     if (!PyArg_ParseTuple(arguments, "k|p", &core_limit, &is_first)) return NULL;
+    if (is_first) share_counts_with_forks();
     const char *failure = interposer_start(core_limit);
     if (is_first) interposer_is_first();
     return failure ? PyUnicode_DecodeFSDefault(failure) : Py_NewRef(Py_None);
@@ -51,8 +52,9 @@ static PyObject *counts_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return PyLong_FromVoidPtr(copy_settings.counts);
 }
 
-static PyObject *counts_as_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    return PyBytes_FromStringAndSize((const char *)copy_settings.counts, sizeof(Counts));
+static PyObject *first_counts_as_bytes(PyObject *Py_UNUSED(module),
+                                       PyObject *Py_UNUSED(arguments)) {
+    return PyBytes_FromStringAndSize((const char *)first_counts, sizeof(Counts));
 }
 
 static PyObject *waited_seconds(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
@@ -136,7 +138,7 @@ static PyMethodDef methods[] = {
     {"set_smallest_copy", set_smallest_copy, METH_O, NULL},
     {"is_refilled", check_refill, METH_VARARGS, NULL},
     {"counts_address", counts_address, METH_NOARGS, NULL},
-    {"counts_as_bytes", counts_as_bytes, METH_NOARGS, NULL},
+    {"first_counts_as_bytes", first_counts_as_bytes, METH_NOARGS, NULL},
     {"waited_seconds", waited_seconds, METH_NOARGS, NULL},
     {"count_at", count_at, METH_O, NULL},
     {"start_pin_search", start_pin_search, METH_VARARGS, NULL},

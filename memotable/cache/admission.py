@@ -8,7 +8,7 @@ from memotable.concurrency.locks import Rank, is_held_here, may_wait_for
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
 from memotable.errors import OutOfMemoryError
-from memotable.memory import stages
+from memotable.memory import reclaim_stages
 from memotable.sizes import MiB, format_size
 
 # cuMemGetInfo takes as long as a small copy, so it is asked only after this many bytes.
@@ -49,7 +49,7 @@ def reserve(lru: DeviceLRU, extent: Extent, nbytes: int, needed: bool) -> bool:
             return False
         elif not collected:
             collected = True
-            stages.collect()
+            reclaim_stages.collect()
             context.backend.sweep()
         elif _await_others(lru, extent.entry):
             collected = False
@@ -62,7 +62,7 @@ def reserve(lru: DeviceLRU, extent: Extent, nbytes: int, needed: bool) -> bool:
     if not needed:
         return False
     cause = f"the table's limit is {format_size(limit)}, and it holds {format_size(lru.nbytes)}"
-    raise stages.out_of_memory(context, nbytes, cause)
+    raise reclaim_stages.out_of_memory(context, nbytes, cause)
 
 
 def _await_others(lru: DeviceLRU, own: Entry) -> bool:
@@ -101,17 +101,17 @@ def _leave_room(lru: DeviceLRU, context: Context, nbytes: int, needed: bool) -> 
     if device.entry_bytes + nbytes > half:
         lrus = _unlimited_lrus(lru)
         excess = sum(cache.idle_bytes() for cache in lrus) + nbytes - half
-        if stages.evict(lrus, excess):
+        if reclaim_stages.evict(lrus, excess):
             reaper.drain()
     device.unchecked_bytes += nbytes
     if device.unchecked_bytes < min(_BYTES_PER_MEM_INFO, device.total // 1024):
         return True
     if (missing := shortfall(lru, context, nbytes)) > 0:
-        stages.trim(context)  # As in the reclaim stages, pools go before extents.
-        stages.trim_foreign(context)
-        if stages.evict(_unlimited_lrus(lru), shortfall(lru, context, nbytes)):
+        reclaim_stages.trim(context)  # As in the reclaim stages, pools go before extents.
+        reclaim_stages.trim_foreign(context)
+        if reclaim_stages.evict(_unlimited_lrus(lru), shortfall(lru, context, nbytes)):
             reaper.drain()
-            stages.trim(context)
+            reclaim_stages.trim(context)
             missing = shortfall(lru, context, nbytes)
     if missing <= 0:
         device.unchecked_bytes = 0

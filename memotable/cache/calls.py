@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memotable.cache.entry import DROPPED, Entry
-from memotable.cache.first_upload import first_upload
 from memotable.cache.hits import hit, new_plan, plan_for_bytes
 from memotable.cache.kinds import COPY, FILL, HOOKED, LOOKUP, PRESENCE, SHARED, CallKind
 from memotable.cache.owners import HitPlan, OwnerRef
 from memotable.cache.requests import Request
 from memotable.cache.store import Store
+from memotable.cache.whole_upload import whole_upload
 from memotable.copy.arguments import assign
 from memotable.copy.synchronous import new_like
 from memotable.cuda.context import Context
@@ -75,7 +75,7 @@ def ask(
             return result if ptr else array, plan.entry, plan.route.span
         if owner_ref is None and (ptr or kind is SHARED) and _is_whole(start, layout, bounds):
             entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
-            if (array := first_upload(store, entry, kind, layout, ptr, stream, mode)) is not None:
+            if (array := whole_upload(store, entry, kind, layout, ptr, stream, mode)) is not None:
                 return result if ptr else array, entry, (0, layout.nbytes)
         request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
         request.set_destination(result, ptr)
@@ -177,7 +177,7 @@ def _fill_after_miss(
     mode = store.validate
     if store.find(owner, bounds) is None and _is_whole(address(host), layout, bounds):
         entry = store.add(context, owner, bounds, Image.of_bytes(*bounds), layout)
-        if first_upload(store, entry, kind, layout, ptr, stream, mode):
+        if whole_upload(store, entry, kind, layout, ptr, stream, mode):
             return FillResult(layout.nbytes, 0, entry.state is not DROPPED)
     request = Request(store, context, kind, host, owner, bounds, layout, stream, mode)
     request.set_destination(None, ptr)

@@ -35,7 +35,7 @@ def count_upload(
         counters.hashed += monitor.hashed
         monitor.hashed = 0
         if entry.owned or not layout.nbytes:
-            store.count(entry)
+            store.mark_live(entry)
         if refreshed:
             counters.refreshes += 1
             if wasted and not entry.was_hit:

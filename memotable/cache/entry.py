@@ -1,5 +1,8 @@
 """An entry: the parts of one image of a host buffer that are on the device, in one context.
 
+An image is a dense run of bytes that can be read from the buffer: see `host/image.py`. For an array
+and its slices it is simply the bytes of the whole array.
+
 Its life
 
     NEW ---(the first upload or insert ends)---> LIVE

@@ -17,7 +17,7 @@ from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
 from memotable.cuda.resource import Resource
 from memotable.errors import BackendError, OutOfMemoryError
-from memotable.memory import stages
+from memotable.memory import allocator, reclaim_stages
 from memotable.memory.allocation import Allocation
 from memotable.memory.idle import IdleAllocation
 from memotable.memory.resources.sources import DefaultPool
@@ -48,9 +48,9 @@ class GivingWay:
         if not needed and lru.limit is not None and shortfall(lru, context, nbytes) > 0:
             raise OutOfMemoryError("a new entry would leave less than a tenth of the device free")
         if not (nbytes and isinstance(resource, DefaultPool) and context.driver.can_list_idle()):
-            return stages.allocate(context, resource, nbytes, stream, needed)
+            return allocator.allocate(context, resource, nbytes, stream, needed)
         on = stream if lendable else context.stream
-        allocation = stages.allocate_as(IdleAllocation, context, resource, nbytes, on, needed)
+        allocation = allocator.allocate_as(IdleAllocation, context, resource, nbytes, on, needed)
         try:
             allocation.register(resource.handle(context), is_listed=not lendable)
         except BaseException:
@@ -78,7 +78,7 @@ class GivingWay:
         if lru.nbytes < before or self._free_bytes() < device.total * _MIN_FREE_SHARE:
             _empty_pool(self.context)
             if (free := self._free_bytes()) < device.total * _MIN_FREE_SHARE:
-                stages.evict([lru], device.total * _TARGET_FREE_SHARE - free)
+                reclaim_stages.evict([lru], device.total * _TARGET_FREE_SHARE - free)
                 _empty_pool(self.context)
 
     def _free_bytes(self) -> int:
@@ -132,7 +132,7 @@ def _release_in(context: Context, lru: DeviceLRU) -> bool:
 
     reaper.exclusively(lru.evict_all, is_hook_only)  # The daemon then has no entry's lock.
     reaper.drain()
-    stages.wait_for_pending(context.device)
+    reclaim_stages.wait_for_pending(context.device)
     with context:
         _empty_pool(context)
     return not any(map(is_hook_only, lru.extents()))

@@ -47,16 +47,16 @@ def plan_for_bytes(
 
 
 def hit(
-    store: Store, plan: HitPlan, kind: CallKind, ptr: int, stream: Stream, mode: str
-) -> DeviceArray | None:
+    store: Store, plan: HitPlan, kind: CallKind, dst_ptr: int, stream: Stream, mode: str
+) -> DeviceArray | bool | None:
     """Serve the plan's range, if it is current and lies in one extent.
 
-    A copy is queued to `ptr`, and answered with True, as is `PRESENCE`. Otherwise the answer
-    is a window.
+    With a `dst_ptr`, a copy is queued to it, and the answer is True. So it is for `PRESENCE`.
+    Otherwise the answer is a window.
     """
     entry, route = plan.entry, plan.route
     start, stop = span = route.span
-    is_window = not ptr and kind is not PRESENCE
+    is_window = not dst_ptr and kind is not PRESENCE
     if not take(entry.lock):
         return None
     try:
@@ -78,17 +78,17 @@ def hit(
                 return None
 
             # Check the host. This comes after the cheap refusals, as a request would hash again.
-            if not entry.monitor.recheck(plan.hit_check, mode):
+            if not entry.monitor.quick_check(plan.hit_check, mode):
                 return None
 
             # Queue the copy. Each of these raises LostError if the extent has given way.
-            if ptr and route.gather is None:
+            if dst_ptr and route.gather is None:
                 allocation, copy = extent.allocation, entry.context.driver.copy_on_device
                 source, nbytes = allocation.ptr + start - extent.start, stop - start
-                allocation.read(stream, copy, ptr, source, nbytes, stream.handle)
-            elif ptr:
+                allocation.read(stream, copy, dst_ptr, source, nbytes, stream.handle)
+            elif dst_ptr:
                 try:
-                    results.gather(store, entry, route, ptr, stream)
+                    results.gather(store, entry, route, dst_ptr, stream)
                 except OutOfMemoryError:  # There is no room to align its source in.
                     return None
             elif not is_window:

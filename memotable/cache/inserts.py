@@ -58,7 +58,7 @@ def insert(store: Store, a: Any, device: Any, stream: Any) -> None:
         _adopt(store, extent, ptr, source, stream)
         entry.site, entry.layout, entry.is_explicit = call_site(), layout, True
         with store.lock:
-            store.count(entry)
+            store.mark_live(entry)
             context.device.note("insert")
         store.trace("insert", entry, ", by the caller")
         return JobStatus.DONE

@@ -8,9 +8,9 @@ from memotable.cache import derived, loans, results, sparse
 from memotable.cache.admission import ContendedError
 from memotable.cache.counting import count_hit, count_uncached, count_upload
 from memotable.cache.entry import LIVE, Entry, Extent
-from memotable.cache.fill import RangeUpdate, allocate
 from memotable.cache.kinds import COPY, FOR_A_LIBRARY, HOOKED, LOOKUP, PRESENCE, SHARED, CallKind
 from memotable.cache.owners import HitPlan, OwnerRef
+from memotable.cache.range_update import RangeUpdate, allocate
 from memotable.cache.routes import Route, routes
 from memotable.cache.stats import call_site
 from memotable.cache.store import JobStatus, Store
@@ -26,7 +26,7 @@ from memotable.host import Array, Span, float_errors
 from memotable.host.image import CopyPlan, Image
 from memotable.host.layout import Layout
 from memotable.host.ranges import total
-from memotable.memory import stages
+from memotable.memory import allocator
 
 
 class Request:
@@ -216,7 +216,7 @@ class Request:
                 self._check_loans(entry)
             else:
                 if missing or len(parts) > 1:
-                    update.in_parts(join=self.route.gather is not None)
+                    update.upload_missing(join=self.route.gather is not None)
                 self._deliver(entry, update, self._ptr)
                 if parts:  # A new extent has not been lent.
                     self._check_loans(entry)
@@ -296,7 +296,7 @@ class Request:
         hit_check = (
             self._hit_check if self._hit_check and self._hit_check.span == span else HitCheck(span)
         )
-        if monitor.recheck(hit_check, self._mode):
+        if monitor.quick_check(hit_check, self._mode):
             return []
         if max_send_bytes < span[1] - span[0]:
             absent = monitor.valid.gaps(span)
@@ -371,7 +371,7 @@ class Request:
                 allocate(store, extent, extent.nbytes, stream, needed=True, lendable=True)
             else:
                 resource = store.resource_in(context)
-                extent.allocation = stages.allocate(context, resource, extent.nbytes, stream)
+                extent.allocation = allocator.allocate(context, resource, extent.nbytes, stream)
         except OutOfMemoryError:
             entry.release(extent)
             raise
@@ -380,7 +380,7 @@ class Request:
         # The window keeps the extent from eviction.
         self.result = window(extent, whole, self.layout)
         try:
-            update.in_parts(join=self.route.gather is not None)
+            update.upload_missing(join=self.route.gather is not None)
             self._deliver(entry, update, extent.allocation.ptr)
             for start, stop, source in entry.extents.within(self.route.span):
                 loans.check_source(source, [(start, stop)], stream, self._mode)

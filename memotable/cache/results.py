@@ -13,7 +13,7 @@ from memotable.host import Span
 from memotable.host.image import Image
 from memotable.host.memory import subtract
 from memotable.host.packing import digest_pieces
-from memotable.memory import stages
+from memotable.memory import allocator
 from memotable.memory.allocation import LostError
 
 
@@ -54,7 +54,7 @@ def gather(store: Store, entry: Entry, route: Route, dst: int, stream: Stream) -
         source = extent.base + start
         extent.allocation.read(stream, launch, source)
         return
-    joined = stages.allocate(context, store.resource_in(context), stop - start, stream, False)
+    joined = allocator.allocate(context, store.resource_in(context), stop - start, stream, False)
     try:
         copy_range(entry, route.span, [], joined.ptr, stream)
         joined.read(stream, launch, joined.ptr)

@@ -234,7 +234,7 @@ class Store:
             if entry.state is DROPPED:  # `drop` does not wait for the lock's holder.
                 entry.dispose()
 
-    def count(self, entry: Entry) -> None:
+    def mark_live(self, entry: Entry) -> None:
         """With the table's lock: count an entry that has been filled, and make it LIVE."""
         lru = self.lru(entry.context)
         if entry.state is NEW:

@@ -26,7 +26,7 @@ def can_lend(extent: Extent, span: Span) -> bool:
 
 
 def window(extent: Extent, span: Span, layout: Layout) -> DeviceArray:
-    """A read-only window over `span`."""
+    """An array over `span`, meant for reading. Only the emulator can enforce that."""
     allocation = extent.allocation
     context, ptr = allocation.context, allocation.ptr + span[0] - extent.start
     is_whole = extent.windows is None and layout.nbytes == allocation.nbytes

@@ -32,7 +32,7 @@ from memotable.host import Array
 from memotable.host.image import CopyPlan, Image
 from memotable.host.memory import address, address_range, array_at
 from memotable.libraries.inputs import last_array
-from memotable.memory import stages
+from memotable.memory import allocator
 from memotable.memory.resources.sources import default_resource
 from memotable.sizes import MiB
 
@@ -139,7 +139,7 @@ def _upload_via_temporary(context: Context, copy: CopyOperands, stream: Stream) 
     layout = copy.layout
     plan = CopyPlan.whole(copy.host, layout)
     try:
-        block = stages.allocate(
+        block = allocator.allocate(
             context, default_resource(context), layout.nbytes, context.stream, False
         )
     except MemoryError:  # blocking is better than failing

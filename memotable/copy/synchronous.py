@@ -25,7 +25,7 @@ from memotable.host.image import CopyPlan, Image
 from memotable.host.layout import Layout, Order, check_dtype, order_for
 from memotable.host.memory import address
 from memotable.libraries.inputs import as_host_array
-from memotable.memory import stages
+from memotable.memory import allocator, reclaim_stages
 from memotable.memory.resources.sources import default_resource
 
 
@@ -77,11 +77,11 @@ def new_like(
             return framework.library_empty(*form, stream)
         except MemoryError:
             pass
-        return stages.retry_with_reclaim(
+        return reclaim_stages.retry_with_reclaim(
             context, layout.nbytes, lambda: framework.library_empty(*form, stream)
         )
     resource = default_resource(context) if resource is None else resource
-    block = stages.allocate(context, resource, layout.nbytes, stream)
+    block = allocator.allocate(context, resource, layout.nbytes, stream)
     try:
         return framework.wrap(block.ptr, *form, block.lend(), context.info.device, True), block.ptr
     finally:

@@ -1,4 +1,4 @@
-"""All that memotable asks of an array library."""
+"""The library whose arrays a table returns: CuPy, or NumPy on the emulator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

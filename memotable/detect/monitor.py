@@ -1,7 +1,7 @@
 """Which ranges of an entry are valid, and the choice of the cheapest sound detector for each.
 
-A hit calls `recheck`. If that fails, `check` says which ranges must be sent, and `plan` and
-`commit` go around their upload. `mode` is always the value of `validate`.
+A hit calls `quick_check`. If that fails, `check` says which ranges must be sent, and
+`begin_upload` and `commit` go around their upload. `mode` is always the value of `validate`.
 
 A valid range is in one of three states, and `check` moves it down this list where it can:
 
@@ -47,7 +47,7 @@ ReadBack: TypeAlias = Callable[[list[Span]], list[bytes]]  # Hashes the device's
 class HitCheck:
     """What a hit must compare to show that a range is current: some digests, and a page scan.
 
-    The caller keeps one between hits. `Monitor.recheck` fills it in when it is out of date.
+    The caller keeps one between hits. `Monitor.quick_check` fills it in when it is out of date.
     """
 
     __slots__ = ("epoch", "hashed", "mode", "pieces", "scans", "span", "watched")
@@ -106,7 +106,9 @@ class Monitor:
         self._may_shrink: bool | None = None  # None until `_readable` needs to know.
         self._digests = DigestDetector(image)
         self._watch: WatchDetector | None = None
-        self._just_armed: Span | None = None  # `check` has re-armed this, so `plan` need not.
+        self._just_armed: Span | None = (
+            None  # `check` has re-armed this, so `begin_upload` need not.
+        )
         self._watch_attempts = 0  # How often a watch was wanted, whether or not it was tried.
         self._backoff: Backoff | None = None
         self._epoch = (
@@ -131,7 +133,7 @@ class Monitor:
 
     # Checking
 
-    def recheck(self, hit_check: HitCheck, mode: str) -> bool:
+    def quick_check(self, hit_check: HitCheck, mode: str) -> bool:
         """Quickly confirm that a range is current. False means only that `check` must decide."""
         is_ready = hit_check.epoch is self._epoch and hit_check.mode == mode
         if not (is_ready or self._prepare(hit_check, mode)):
@@ -305,7 +307,9 @@ class Monitor:
 
     # Sending
 
-    def plan(self, spans: list[Span], mode: str, fresh: bool, can_read_back: bool) -> CopyPlan:
+    def begin_upload(
+        self, spans: list[Span], mode: str, fresh: bool, can_read_back: bool
+    ) -> CopyPlan:
         """Start to track `spans`, which are about to be sent. `commit` must follow the copy.
 
         `fresh` means that nothing suggests that the spans will be asked for again. `can_read_back`
@@ -341,13 +345,15 @@ class Monitor:
         self.hashed += nbytes
         return CopyPlan(image, (), pieces)
 
-    def plan_first(self, span: Span, mode: str, fresh: bool, can_read_back: bool) -> CopyPlan:
-        """As `plan`, for the first range of a plain image. Quicker if the range is small."""
+    def begin_first_upload(
+        self, span: Span, mode: str, fresh: bool, can_read_back: bool
+    ) -> CopyPlan:
+        """As `begin_upload`, for the first range of a plain image. Quicker if that is small."""
         nbytes = span[1] - span[0]
         if mode == "auto" and nbytes < MIN_WATCH_BYTES:
             self.hashed += nbytes
             return CopyPlan(self._image, (), [span])
-        return self.plan([span], mode, fresh, can_read_back)
+        return self.begin_upload([span], mode, fresh, can_read_back)
 
     def commit(self, plan: CopyPlan, digests: list[bytes]) -> None:
         """Mark a plan's ranges valid once its copy is queued. `digests` match `plan.digested`."""
@@ -360,7 +366,7 @@ class Monitor:
 
     def adopt(self, span: Span, mode: str) -> None:
         """Mark `span` valid with no copy, on the caller's word that the device has its values."""
-        plan = self.plan([span], mode, fresh=False, can_read_back=False)
+        plan = self.begin_upload([span], mode, fresh=False, can_read_back=False)
         self.commit(plan, digest_pieces(self._image, plan.digested))
 
     def _set_reason(self, mode: str, nbytes: int) -> None:

@@ -79,7 +79,9 @@ def could_gain(row: Row, run_seconds: float) -> bool:
 def describe_gain(processes: Sequence[Sequence[Row]], seconds: float, whole: str) -> Iterator[str]:
     """Lines on what the processes have copied and saved, in a run or a cell of that length."""
     rows = list(chain.from_iterable(processes))
-    yield "copied " + ", and ".join(filter(None, (_moved(rows, way) for way in ("up", "down"))))
+    if not (timed := [row for row in rows if row["reason"] not in _NOT_TIMED]):
+        return
+    yield "copied " + ", and ".join(filter(None, (_moved(timed, way) for way in ("up", "down"))))
     # Processes copy side by side, so the run is shorter only by what one of them has saved.
     savings = [saved for each in processes if (saved := seconds_saved(each)) is not None]
     busiest = max(sum(row["seconds_copying"] for row in each) for each in processes)
@@ -98,6 +100,10 @@ def describe_gain(processes: Sequence[Sequence[Row]], seconds: float, whole: str
     ]
     if notable:
         yield f"those calls also waited {' and '.join(notable)}"
+
+
+def untimed_bytes(rows: Iterable[Row]) -> int:
+    return sum(row["nbytes"] for row in rows if row["reason"] in _NOT_TIMED)
 
 
 def _moved(rows: Sequence[Row], way: str) -> str | None:

@@ -202,8 +202,8 @@ def install(
     Args:
         table: The table to cache in. None is the one installed already, or else a new one, which is
             not `default_table()`.
-        libraries: A list of those whose uploads can hit, from "cupy", "torch", "jax" and "numba".
-            None is those in MEMOTABLE_LIBRARIES, or else all.
+        libraries: A list of those whose uploads can hit, from "cupy", "torch", "jax", "numba" and
+            "safetensors". None is those in MEMOTABLE_LIBRARIES, or else all.
 
     Returns:
         An object with `.table`. As a context manager it gives the table, and undoes this one call.

@@ -6,5 +6,9 @@ A library's folder has two modules that the rest of the package loads by name:
   library with no arrays of its own has none.
 - `hook.py` has `ADAPTER`, the class that patches the library for `install`.
 
-Neither imports the library itself. The files beside the folders serve all of them.
+Neither imports the library itself. A folder may also have `explicit.py`, for a public call such as
+`memotable.torch.as_tensor`.
+
+The files beside the folders serve all of them. `inputs.py` finds the ndarray and the owner behind
+any host array, and asks `torch/tensors.py` about tensors.
 """

@@ -16,7 +16,8 @@ class Library:
         self.module = module  # The library is patched when this module is imported.
         self.distribution = distribution  # What pip calls it.
         self.tested = tested  # The oldest and the newest release that its hook's tests passed on.
-        self.pool_title = pool_title  # What a report calls its device memory, if it has any.
+        # What a report calls its device memory. A library with none has no `memory.py`.
+        self.pool_title = pool_title
         self.has_small_pages = has_small_pages  # Unlike NumPy's, its host arrays get no huge pages.
 
 

@@ -63,7 +63,7 @@ class Allocation:
         # the finalizers of a garbage cycle, which may still use the memory.
         self._token: Any = np.empty(0)
         self.block = block = Block(context, self._token, stream)
-        block.owner = weakref.ref(self)
+        block.handle = weakref.ref(self)
         self.context = context
         self.lease: Any = nobody  # Calling this gives the lease while any array over it lives.
         # Streams that use the block, but may not wait for its last write.
@@ -220,8 +220,8 @@ class Allocation:
 
     def retire(self) -> None:
         """Give up the handle now, without waiting for it to be dropped. This is safe to repeat."""
-        self.block.owner = nobody
-        self.source = self._token = None
+        self.block.handle = nobody
+        self.source = self._token = None  # Its death, with the last lease, queues `Block.advance`.
 
 
 def _as_pointer(ptr: Any, resource: Resource) -> int:

@@ -48,10 +48,10 @@ class Block:
         "context",
         "fences",
         "freed",
+        "handle",
         "lease",
         "listing",
         "nbytes",
-        "owner",
         "ptr",
         "resource",
         "scratch",
@@ -75,7 +75,7 @@ class Block:
         # Set if another thread may free the block: see idle.py.
         self.listing: Listing | None = None
         # These three are weak references.
-        self.owner: Callable[[], Any] = nobody
+        self.handle: Callable[[], Any] = nobody
         self.lease: Callable[[], Any] = nobody
         self.token: Callable[[], Any] = reaper.on_death(token, _adopt, self)
         context.device.blocks[self] = None
@@ -86,7 +86,7 @@ class Block:
             return State.FREED
         if self.token() is None:
             return State.PENDING
-        return State.DETACHED if self.owner() is None else State.KEPT
+        return State.DETACHED if self.handle() is None else State.KEPT
 
     def take_scratch(self, nbytes: int) -> int:
         """Return pinned host memory that work on this block may write. Call this at most once.

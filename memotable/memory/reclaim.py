@@ -14,7 +14,7 @@ from memotable.cuda.device import Cache
 from memotable.cuda.resource import in_cupy_pool
 from memotable.errors import MemoTableError
 from memotable.libraries.memory import LibraryMemory
-from memotable.memory import stages
+from memotable.memory import reclaim_stages
 from memotable.memory.block import State
 from memotable.sizes import MiB, format_size, parse_size
 
@@ -138,7 +138,9 @@ class _Pass:
     def _release_extras(self, caches: bool) -> int:
         """Trim other libraries' pinned pools and `caches`. Return the pinned bytes freed."""
         context, unpinned = self.context, 0
-        for library in context.framework.libraries if stages.may_trim_foreign(context) else ():
+        for library in (
+            context.framework.libraries if reclaim_stages.may_trim_foreign(context) else ()
+        ):
             if caches:
                 library.clear_caches(self.device.ordinal)
             before = _pinned_bytes(library)
@@ -147,9 +149,9 @@ class _Pass:
         return unpinned
 
     def _free_and_trim(self) -> int:
-        stages.finish_frees(self.context)
-        stages.trim(self.context)
-        stages.trim_foreign(self.context)
+        reclaim_stages.finish_frees(self.context)
+        reclaim_stages.trim(self.context)
+        reclaim_stages.trim_foreign(self.context)
         return self._free_bytes()
 
     def finish(
@@ -160,14 +162,14 @@ class _Pass:
         with self.context:
             self.context.backend.sweep()  # Dead entries must not count as evictions.
             if evict:
-                stages.evict(caches, math.inf)
+                reclaim_stages.evict(caches, math.inf)
             unpinned = self._release_extras(clear)
             free = self._free_and_trim()
             for _ in range(1000):  # Other threads may refill the tables for ever.
-                if free >= need or not stages.evict(caches, need - free):
+                if free >= need or not reclaim_stages.evict(caches, need - free):
                     break
                 free = self._free_and_trim()
-            idle, held = self._idle_pool_bytes(), stages.bytes_by_state(device)
+            idle, held = self._idle_pool_bytes(), reclaim_stages.bytes_by_state(device)
             foreign = self._foreign_pool_bytes()
             device.note("reclaim")
             return Reclaimed(
@@ -200,8 +202,8 @@ def trim_pools(backend: Backend) -> None:
     with contextlib.suppress(MemoTableError):  # The caller did not ask about this backend.
         context = backend.on_device(None)
         with context:
-            stages.finish_frees(context)
-            stages.trim(context)
+            reclaim_stages.finish_frees(context)
+            reclaim_stages.trim(context)
 
 
 def reclaim(
@@ -219,7 +221,7 @@ def reclaim(
     wanted = parse_size(0 if need is None else need, "need")
     start = time.perf_counter()
     passes = [_Pass(backend, device) for backend in backends]
-    stages.collect()
+    reclaim_stages.collect()
     results = [p.finish(only, evict, wanted.of(p.device.total), caches, start) for p in passes]
     # There are several only where tests have made emulators of their own.
     result, *others = [r for r in results if r.entries or r.freed_bytes] or results[:1]

@@ -131,10 +131,8 @@ class Ledger:
             self.note("line", [index, label])
         return record or SiteTotals()
 
-    def new_counts(self, so_far: Any) -> Any:
-        record = self._allocate("counts")[1] or CountsRecord()
-        record.counts = so_far
-        return record.counts
+    def new_counts(self) -> Any:
+        return (self._allocate("counts")[1] or CountsRecord()).counts
 
     def note(self, kind: str, value: object) -> None:
         line = json.dumps([kind, value]).encode() + b"\n"

@@ -34,7 +34,7 @@ class Recorder:
         """Only a worker does this. The main process reads its own traffic directly."""
         if (ledger := self._ledger) is not None:
             traffic.new_site = lambda *label: ledger.new_site(label)
-            traffic.count_in(ledger.new_counts(traffic.driver_counts()))
+            traffic.count_in(ledger.new_counts())
             traffic.left_alone = _RecordedCauses(ledger, traffic.left_alone)
 
     def disown(self) -> None:

@@ -8,7 +8,13 @@ from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
 from memotable.diagnostics.summary import count, printable, requests
 from memotable.diagnostics.traffic import Row, pinned_bytes, traffic, untimed_copies
-from memotable.diagnostics.transfers import combine, could_gain, describe_gain, format_seconds
+from memotable.diagnostics.transfers import (
+    combine,
+    could_gain,
+    describe_gain,
+    format_seconds,
+    untimed_bytes,
+)
 from memotable.run.ledger import open_ledger
 from memotable.run.options import Run
 from memotable.run.recording import recorded_counts, recorded_rows
@@ -43,7 +49,7 @@ class Summary:
             rows += recorded_rows(ledger)
             self._left_alone |= set(map(tuple, ledger.notes("left alone")))
             self._unhooked.update(ledger.notes("unhooked"))
-        self._pinned = sum(map(pinned_bytes, counts))
+        self._untimed = sum(map(pinned_bytes, counts))
         self._small_copies, self._small_bytes = map(
             sum, zip(*map(untimed_copies, counts), strict=True)
         )
@@ -54,12 +60,14 @@ class Summary:
         for process, row in rows:
             self._rows.setdefault(process, []).append(row)
         self.rows = combine(*self._rows.values())
+        self._untimed += untimed_bytes(self.rows)
 
     def lines(self) -> Iterator[str]:
         if self.rows:
             yield from describe_gain(list(self._rows.values()), self._seconds, "run")
-        if self._pinned:
-            yield f"not timed: {format_size(self._pinned)} copied from or to pinned memory"
+        if self._untimed:
+            size = format_size(self._untimed)
+            yield f"not timed: {size} in pinned, captured, 2D or batched copies"
         if self._small_copies:
             copies = count(self._small_copies, "copy", "copies")
             yield f"not timed: {format_size(self._small_bytes)} in {copies} under 1 MiB"
@@ -89,7 +97,7 @@ class Summary:
         )
 
     def _why_no_request(self) -> str:
-        if self.rows or self._pinned or self._small_copies:
+        if self.rows or self._untimed or self._small_copies:
             return "nothing was cached"
         if default_backend_name() == "emulated":
             return "on the emulated backend there is nothing to hook"

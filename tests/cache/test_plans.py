@@ -269,8 +269,8 @@ def test_a_forked_child():
         [owner] = store_of(table).owners.values()
         [plan] = owner.plans.values()
         if not os.fork():
-            os._exit(plan.entry.monitor.recheck(plan.hit_check, "auto"))
-        print(os.wait()[1], plan.entry.monitor.recheck(plan.hit_check, "auto"))
+            os._exit(plan.entry.monitor.quick_check(plan.hit_check, "auto"))
+        print(os.wait()[1], plan.entry.monitor.quick_check(plan.hit_check, "auto"))
     """
     done = run_python(code, MEMOTABLE_BACKEND="emulated")
     assert done.stdout == "0 True\n", done.stderr

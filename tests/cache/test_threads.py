@@ -10,7 +10,7 @@ from lifetimes import Cycle, Recorder, allocated, in_threads, no_gc
 from support import KiB, eventually, random, same
 
 from memotable import MemoTable
-from memotable.cache import admission, fill, lru
+from memotable.cache import admission, lru, range_update
 from memotable.cache.entry import Extent
 from memotable.concurrency.reaper import reaper
 from memotable.detect.monitor import Monitor
@@ -140,7 +140,7 @@ def test_room_that_another_threads_check_holds_is_waited_for(emulator, monkeypat
     with MemoTable(backend=emulator, limit=4 * KiB) as table, no_gc():
         table.shared(x)
         assert table.stats().idle_bytes == 4 * KiB
-        gate = Gate(monkeypatch, Monitor, "recheck")
+        gate = Gate(monkeypatch, Monitor, "quick_check")
 
         class Opener(Cycle):
             def __del__(self):  # the collection comes just before the wait
@@ -235,7 +235,7 @@ def test_two_threads_that_need_each_others_room_do_not_wait_for_each_other(emula
     with MemoTable(backend=emulator, limit=8 * KiB) as table, no_gc():
         for x in arrays:
             table.shared(x[: x.size // 2])
-        monkeypatch.setattr(fill, "reserve", together)
+        monkeypatch.setattr(range_update, "reserve", together)
 
         def ask(x):
             with contextlib.suppress(MemoryError):  # The other thread may still hold its result.

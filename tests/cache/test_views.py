@@ -169,7 +169,7 @@ def test_columns_are_sent_alone_until_the_whole_is_cheaper(table):
 
 @pytest.mark.parametrize("how", ["asarray", "shared"])
 def test_tiny_rows_take_a_bounded_number_of_extents(table, how, monkeypatch):
-    monkeypatch.setattr("memotable.cache.fill._MAX_EXTENTS", 50)
+    monkeypatch.setattr("memotable.cache.range_update._MAX_EXTENTS", 50)
     x = random(512 * KiB).reshape(-1, 4)
     for index in np.random.default_rng(0).integers(0, len(x), 500):
         same(getattr(table, how)(x[index]), x[index])

@@ -477,7 +477,7 @@ def test_a_signal_may_land_anywhere(name, place, monkeypatch):
                 break
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
-    assert struck > 0.7 * most > 20
+    assert struck >= most / 2 > 10  # Some points go once the interpreter has specialized the code.
 
 
 @pytest.mark.parametrize("resource", [PoolResource, DriverResource])

@@ -106,6 +106,11 @@ def test_no_saving_is_claimed_for_a_loss_or_added_up_over_processes(host_speeds)
     assert "an estimated 500.0 ms;" in " ".join(describe_gain(workers, 10, "run"))
 
 
+def test_copies_that_were_only_queued_are_left_out_of_the_rate():
+    rows = [taken(GiB // 8, 0.0125), row(nbytes=GiB, reason=Reason.PINNED, seconds=1e-5)]
+    assert next(describe_gain([rows], 10, "run")) == "copied 128.0 MiB up in 12.5 ms (10.7 GB/s)"
+
+
 def test_this_hosts_speeds_can_be_measured():
     assert savings.seconds_saved([taken(GiB, 0, bytes_new=GiB)]) > 0
 

@@ -215,7 +215,7 @@ def test_run_serves_a_program_that_imports_no_known_library(tmp_path):
     done = memotable_run(tmp_path, CLIENT)
     assert done.stdout == "True 0 False\n", done.stderr
     assert re.match(COPIED, done.stderr)
-    assert "not timed: 8.0 MiB copied from or to pinned memory" in done.stderr
+    assert "not timed: 8.0 MiB in pinned, captured, 2D or batched copies" in done.stderr
     assert "not timed: 300 B in 3 copies under 1 MiB" in done.stderr
 
 
@@ -227,6 +227,14 @@ def test_run_serves_and_counts_a_workers_copies(tmp_path, options, pageable, sta
     done = memotable_run(tmp_path, code, *options)
     assert done.stdout == f"True {pageable} {bool(start)}\n", done.stderr
     assert bool(re.match(COPIED, done.stderr)) == (not pageable)
+
+
+@pytest.mark.parametrize("child", ["os._exit(0)", "sys.exit()", "import memotable; sys.exit()"])
+@pytest.mark.parametrize("copier", ["parent", "child"])
+def test_a_copy_is_counted_once_however_a_forked_child_ends(tmp_path, copier, child):
+    fork = f"if not os.fork():\n    exec({CLIENT * (copier == 'child')!r})\n    {child}\nos.wait()"
+    done = memotable_run(tmp_path, f"import os, sys\n{CLIENT * (copier == 'parent')}\n{fork}")
+    assert re.match(COPIED, done.stderr), done.stderr
 
 
 @pytest.fixture

@@ -20,14 +20,14 @@ from memotable.concurrency.locks import Rank, may_wait_for, new_lock, short_lock
 from memotable.concurrency.reaper import reaper
 from memotable.copy.staging.pins import pins_of
 from memotable.host.tokens import token_of
-from memotable.memory import stages
+from memotable.memory import allocator
 from memotable.memory.block import State
 from memotable.resources import PoolResource
 
 
 def allocate(emulator, stream=None):
     context = emulator.current()
-    return stages.allocate(context, PoolResource(emulator), KiB, context.resolve(stream))
+    return allocator.allocate(context, PoolResource(emulator), KiB, context.resolve(stream))
 
 
 def test_a_dropped_allocation_goes_after_its_arrays_and_their_work(emulator):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from memotable.cuda.context import Context
 from memotable.cuda.driver import Stream
 from memotable.cuda.resource import Resource
-from memotable.memory import stages
+from memotable.memory import allocator
 from memotable.memory.allocation import Allocation
 from memotable.memory.recycling import best_fits
 
@@ -57,7 +57,7 @@ class BlockPool:
     def _allocate(self, nbytes: int) -> Allocation:
         while True:
             try:
-                allocation = stages.allocate(self._context, self._resource, nbytes, self._stream)
+                allocation = allocator.allocate(self._context, self._resource, nbytes, self._stream)
             except MemoryError:
                 if not self._retire_idle():
                     raise

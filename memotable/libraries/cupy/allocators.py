@@ -10,7 +10,7 @@ from memotable.hook import rules
 from memotable.hook.patches import Patches
 from memotable.hook.state import HookState
 from memotable.libraries.cupy.framework import OUT_OF_MEMORY
-from memotable.memory import stages
+from memotable.memory import reclaim_stages
 
 Allocator = Callable[[int], Any]
 
@@ -76,7 +76,7 @@ class AllocatorGuard:
             try:
                 memory = allocator(nbytes)
             except Exception as error:
-                if not self._active or not _is_out_of_memory(error) or stages.is_retrying():
+                if not self._active or not _is_out_of_memory(error) or reclaim_stages.is_retrying():
                     raise
                 memory = None  # The retry must not see this traceback, which can hold arrays.
             if memory is None:
@@ -97,7 +97,7 @@ class AllocatorGuard:
         if (store := self._state.store) is not None:
             framework = store.backend.framework
             with ignoring(MemoTableError), store.backend.current() as context:
-                return stages.retry_with_reclaim(
+                return reclaim_stages.retry_with_reclaim(
                     context, nbytes, lambda: framework.call_allocator(allocator, nbytes)
                 )
         return allocator(nbytes)  # The error must be the allocator's own.

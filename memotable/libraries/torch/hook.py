@@ -40,7 +40,9 @@ _SEAMS = (
     "_C._is_torch_function_mode_enabled",
     "jit._builtins._register_builtin",
     "overrides.handle_torch_function",
+    "serialization._get_restore_location",
     "serialization._load",
+    "serialization._open_file",
     "serialization._open_zipfile_reader",
 )
 
@@ -79,10 +81,10 @@ class TorchAdapter(Adapter):
             torch.UntypedStorage, "cpu", partial(self._listener.naming_nothing, makes_result=True)
         )
         loads = MappedLoads(torch, FileListener(self, self.state, self._find_owner))
-        self.wrap(torch.serialization._open_zipfile_reader, "__init__", loads.wrap_open)
-        self.wrap(torch.serialization._open_zipfile_reader, "__exit__", loads.wrap_close)
+        self.wrap(torch.serialization._open_file, "__init__", loads.wrap_open_file)
+        self.wrap(torch.serialization._open_zipfile_reader, "__init__", loads.wrap_open_reader)
         self.wrap(torch.serialization, "_load", loads.wrap_load)
-        self.wrap(torch.serialization, "default_restore_location", loads.wrap_restore)
+        self.wrap(torch.serialization, "_get_restore_location", loads.wrap_get_restore)
         for name in filter(partial(hasattr, torch._C), _EMPTY_CACHE):
             self.wrap(torch._C, name, lambda stock: StandIn(torch, stock, self.emptying(stock)))
 

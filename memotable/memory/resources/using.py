@@ -12,7 +12,7 @@ from memotable.cuda.context import Backend, Context
 from memotable.cuda.driver import Stream
 from memotable.cuda.resource import Resource
 from memotable.errors import MemoTableError
-from memotable.memory import stages
+from memotable.memory import allocator
 from memotable.memory.block import Block, State
 from memotable.memory.resources.base import attach, backend_under
 
@@ -31,7 +31,7 @@ class Scope:
         stream = context.resolve(None)
         self._free_returned(context, stream)
         # The reaper frees any block that this scope does not.
-        allocation = stages.allocate(context, self._resource, nbytes, stream)
+        allocation = allocator.allocate(context, self._resource, nbytes, stream)
         lease = allocation.lend()
         watch = weakref.ref(lease, self._returned.append)
         self._lent[id(watch)] = watch, allocation.block, stream.key

@@ -86,6 +86,7 @@ class _Process:
 
     def __init__(self, text: str, is_main: bool, our_imports: "type[OurImports]") -> None:
         self._text = text
+        self._first_pid = os.getpid()
         self._main_pid = os.getpid() if is_main else None
         # The main process uses the very memotable that started it, installed or not.
         self._root = _ROOT if is_main else None
@@ -114,10 +115,10 @@ class _Process:
                 _try_to_import(name)
 
     def leave_counts(self) -> None:
-        """At the exit of a worker that has not joined, report the copies of its C++ libraries."""
+        """As a worker exits, report the copies that it and its forks have made without joining."""
         engine = sys.modules["_memotable_interposer"].engine
-        if engine and self._member is None and os.getpid() != self._main_pid:
-            counts = engine.counts_as_bytes()
+        if engine and os.getpid() == self._first_pid != self._main_pid:
+            counts = engine.first_counts_as_bytes()
             if any(counts):
                 with self._our_imports(self._root):
                     _note(self._text, "counts", counts.hex())

@@ -11,7 +11,7 @@ import memotable
 from memotable.cuda.framework import Cap
 from memotable.diagnostics.traffic import traffic
 from memotable.hook import Hook
-from memotable.memory import stages
+from memotable.memory import reclaim_stages
 from memotable.resources import DriverResource, TrackingResource
 from memotable.testing import EmulatedBackend
 
@@ -163,7 +163,7 @@ def test_an_allocator_does_not_climb_the_ladder_inside_a_climb(small):
             allocate()
         alone = len(attempts)
         with pytest.raises(MemoryError):
-            stages.retry_with_reclaim(table.backend.current(), 15 * MiB, allocate)
+            reclaim_stages.retry_with_reclaim(table.backend.current(), 15 * MiB, allocate)
     table.backend.driver.free(ballast)
     assert 2 < len(attempts) - alone <= alone
 

@@ -5,6 +5,7 @@ Without a GPU, "cuda" is played by a copy on the host, which notes where its sou
 
 import io
 import operator
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 from support import MiB, why_no_cuda
 
 from memotable.diagnostics.traffic import traffic
+from memotable.libraries.safetensors import files
 
 torch = pytest.importorskip("torch")
 GPU = not why_no_cuda() and torch.cuda.is_available()
@@ -165,16 +167,47 @@ def test_weights_only_still_refuses_code(hooked, sources, path):
     assert is_let_go(path)
 
 
-@pytest.mark.parametrize("offset", [0, 100])
-def test_an_open_file_is_read_from_its_position_and_stays_open(hooked, sources, path, offset):
-    torch.save(weights(), buffer := io.BytesIO())
-    path.write_bytes(bytes(offset) + buffer.getvalue())
+def test_a_file_that_the_caller_has_opened_is_not_mapped(hooked, sources, path):
+    """That would close a second descriptor, and so drop the caller's locks on the file."""
+    torch.save(weights(), path)
     with hooked("torch"), path.open("rb") as file:
-        file.seek(offset)
         loaded = torch.load(file, "cuda")
-        assert not file.closed
     assert describe({name: t.cpu() for name, t in loaded.items()}) == describe(weights())
-    assert any(sources) == (offset == 0)
+    assert not any(sources)
+
+
+@pytest.mark.parametrize("place", [None, "cuda"])
+def test_a_program_that_restores_storages_itself_gets_no_mapping(hooked, monkeypatch, path, place):
+    torch.save(weights(), path)
+    with hooked("torch"):
+        monkeypatch.setattr(torch.serialization, "default_restore_location", lambda s, _: s)
+        loaded = torch.load(path, place)
+        assert is_let_go(path)
+    assert describe(loaded) == describe(weights())
+
+
+def test_nobody_can_truncate_the_file_while_a_storage_is_mapped(hooked, monkeypatch, path):
+    def try_to_truncate(storage, location):
+        if mappings_of(path):
+            with pytest.raises(BlockingIOError):
+                os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
+            refused.append(storage.nbytes())
+        return storage.clone()
+
+    refused = []
+    torch.save(weights(), path)
+    monkeypatch.setattr(torch.serialization, "default_restore_location", try_to_truncate)
+    with hooked("torch"):
+        assert describe(torch.load(path, "cuda")) == describe(weights())
+    assert refused == [2_400_000, 1_200_000]
+    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_a_file_that_is_open_for_writing_is_read_as_usual(hooked, sources, path):
+    torch.save(weights(), path)
+    with hooked("torch"), path.open("ab"):
+        assert len(torch.load(path, "cuda")) == len(weights())
+    assert not any(sources)
 
 
 @pytest.mark.cuda
@@ -227,6 +260,20 @@ def test_a_missing_tensor_and_a_closed_file_give_safetensors_errors(hooked, safe
         assert is_let_go(path)
 
 
+def test_mapped_tensors_are_the_librarys_until_the_file_is_replaced(safetensors, path):
+    kinds = [getattr(torch, name) for name in files._DTYPES.values()]
+    more = {str(kind): torch.ones(3, 1, dtype=kind) for kind in kinds}
+    safetensors.torch.save_file(weights() | more, path)
+    expected, file = safetensors.torch.load_file(path), files.File.at(str(path))
+    for name, tensor in file.map_tensors(torch, list(expected)):
+        assert (tensor.dtype, tensor.shape) == (expected[name].dtype, expected[name].shape)
+        assert bytes(tensor.untyped_storage()[:64]) == bytes(expected[name].untyped_storage()[:64])
+    safetensors.torch.save_file(weights(), other := path.with_name("other"))
+    other.replace(path)
+    with pytest.raises(OSError, match="has changed"):
+        next(file.map_tensors(torch, ["large"]))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("device", ["cuda", "cuda:0", 0])
 def test_safetensors_uploads_from_the_file(hooked, safetensors, path, device):
@@ -236,5 +283,7 @@ def test_safetensors_uploads_from_the_file(hooked, safetensors, path, device):
             loaded = safetensors.torch.load_file(path, device)
         assert is_let_go(path)
         assert table.stats().peak_bytes == 0
+        with safetensors.safe_open(path, "pt", device) as file:
+            assert describe({name: file.get_tensor(name) for name in expected}) == expected
     assert list(describe(loaded).items()) == list(expected.items())
-    assert sum(row["bytes_taken"] for row in traffic.rows()) == 3 * 3_600_000
+    assert sum(row["bytes_taken"] for row in traffic.rows()) >= 4 * 3_600_000

@@ -16,7 +16,7 @@ from memotable.errors import OutOfMemoryError
 from memotable.host import Span, float_errors
 from memotable.host.memory import merge, overlap, subtract
 from memotable.host.ranges import clip, round_out, total
-from memotable.memory import stages
+from memotable.memory import allocator
 from memotable.sizes import KiB, MiB
 
 # An entry with this many extents keeps no more small ranges, so the table's limit also bounds the
@@ -49,7 +49,7 @@ def allocate(
             if store.gives_way and (giving_way := store.giving_way(context)) is not None:
                 extent.allocation = giving_way.allocate(resource, nbytes, stream, needed, lendable)
             else:
-                extent.allocation = stages.allocate(context, resource, nbytes, stream, needed)
+                extent.allocation = allocator.allocate(context, resource, nbytes, stream, needed)
             return True
     except OutOfMemoryError:
         if needed:
@@ -87,23 +87,27 @@ class RangeUpdate:
         span = self._span
         parts = self._entry.extents.within(span)
         if not parts:
-            return self._relocate(span, needed, lendable=True) if self._should_cache(span) else None
+            return (
+                self._new_extent_for(span, needed, lendable=True)
+                if self._should_cache(span)
+                else None
+            )
         start, stop, extent = parts[0]
         if (start, stop) == span and can_lend(extent, span):
             if self._patch(extent, span):
                 return extent
         elif not self._can_absorb(parts):
             return None
-        return self._relocate(span, needed, lendable=True)
+        return self._new_extent_for(span, needed, lendable=True)
 
-    def in_parts(self, join: bool) -> None:
+    def upload_missing(self, join: bool) -> None:
         """Update as much of the range as there is room for. With `join`, aim for one extent."""
         span, extents = self._span, self._entry.extents
         parts = extents.within(span)
         pieces = len(parts) + len(extents.gaps(span))
         if pieces > (1 if join else _MAX_PARTS):
             joined = span if self._can_absorb(parts) else self._hull(parts) if join else None
-            if joined is not None and self._relocate(joined) is not None:
+            if joined is not None and self._new_extent_for(joined) is not None:
                 return
         for start, stop, _ in parts if self.missing else ():
             self._update((start, stop))
@@ -115,7 +119,7 @@ class RangeUpdate:
                     continue
                 gap = gap[0], gap[0] + room // itemsize * itemsize
             if self._should_cache(gap):
-                self._relocate(gap)
+                self._new_extent_for(gap)
 
     def _should_cache(self, gap: Span) -> bool:
         return gap[1] - gap[0] >= _SMALL_RANGE_BYTES or len(self._entry.extents) < _MAX_EXTENTS
@@ -125,7 +129,7 @@ class RangeUpdate:
         extents = self._entry.extents
         [(_, _, extent)] = extents.overlapping(span)
         if not self._patch(extent, span):
-            self._relocate(self._range_to_move(extent, span))
+            self._new_extent_for(self._range_to_move(extent, span))
             for rest in [(a, b) for a, b, server in extents.within(span) if server is extent]:
                 self._patch(extent, rest)
 
@@ -171,7 +175,7 @@ class RangeUpdate:
         self._send(extent, stale, self._stream, fresh=False)
         return True
 
-    def _relocate(
+    def _new_extent_for(
         self, span: Span, needed: bool = False, lendable: bool = False, compact: bool = True
     ) -> Extent | None:
         """Give `span` a new extent. What is valid is copied on the device, and the rest is sent."""
@@ -209,7 +213,7 @@ class RangeUpdate:
         served = self._entry.served_by(extent)
         for span in served if 2 * total(served) < extent.nbytes else ():
             if self._entry.extents.within(span) == [(*span, extent)]:  # It may have been evicted.
-                self._relocate(span, compact=False)
+                self._new_extent_for(span, compact=False)
 
     def _allocate(
         self, extent: Extent, replaced: set[Extent], stream: Stream, needed: bool, lendable: bool
@@ -224,7 +228,7 @@ class RangeUpdate:
 
     def _send(self, extent: Extent, spans: list[Span], stream: Stream, fresh: bool) -> None:
         entry, context = self._entry, self._entry.context
-        plan = entry.monitor.plan(spans, self._mode, fresh, stream is context.stream)
+        plan = entry.monitor.begin_upload(spans, self._mode, fresh, stream is context.stream)
         send, errors = stager.send, set[str]()
         if not entry.image.plain:
             send = functools.partial(float_errors.collect, errors, send)

@@ -6,8 +6,8 @@ This does exactly what a `Request` would, in half the time for a small array.
 from memotable.cache import loans
 from memotable.cache.counting import count_upload
 from memotable.cache.entry import Entry, Extent
-from memotable.cache.fill import MIN_PARTIAL_BYTES, allocate, stream_for
 from memotable.cache.kinds import FOR_A_LIBRARY, HOOKED, CallKind
+from memotable.cache.range_update import MIN_PARTIAL_BYTES, allocate, stream_for
 from memotable.cache.results import copy_part
 from memotable.cache.stats import call_site
 from memotable.cache.store import JobStatus, Store
@@ -18,7 +18,7 @@ from memotable.cuda.framework import DeviceArray
 from memotable.host.layout import Layout
 
 
-def first_upload(
+def whole_upload(
     store: Store, entry: Entry, kind: CallKind, layout: Layout, ptr: int, stream: Stream, mode: str
 ) -> DeviceArray | None:
     """Fill a new entry with all of its owner, and answer as `hit` does.
@@ -39,7 +39,7 @@ def first_upload(
             allocation = extent.allocation
             entry.extents.append((0, nbytes, extent))
             is_fresh = kind not in FOR_A_LIBRARY
-            plan = monitor.plan_first(span, mode, is_fresh, fill_stream is not stream)
+            plan = monitor.begin_first_upload(span, mode, is_fresh, fill_stream is not stream)
             send = stager.send, context, plan, allocation.ptr, fill_stream
             digests = allocation.write(fill_stream, *send)
             monitor.commit(plan, digests)
