@@ -29,10 +29,14 @@ def extension() -> Any:
     return None
 
 
+def is_turned_off() -> bool:
+    return os.environ.get("MEMOTABLE_NATIVE") == "0"
+
+
 @functools.cache
 def why_unavailable() -> str | None:
     """Load the engine and return None, or say why it cannot be used."""
-    if os.environ.get("MEMOTABLE_NATIVE") == "0":
+    if is_turned_off():
         return "MEMOTABLE_NATIVE=0"
     try:
         engine()

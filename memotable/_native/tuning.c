@@ -21,12 +21,12 @@ static Tuning common(size_t nbytes, size_t threads, size_t cores) {
 }
 
 static Tuning for_upload(size_t nbytes, bool dense, bool hashed, size_t cores) {
-    bool is_middling =
-        16 * MiB < nbytes && nbytes <= 64 * MiB; /* It never fills the ring for long. */
-    size_t threads = nbytes <= MiB ? 8 : hashed || !dense || is_middling ? 16 : 12;
+    size_t threads = nbytes <= MiB ? 8 : hashed || !dense || nbytes > 16 * MiB ? 16 : 12;
     Tuning tuning = common(nbytes, threads, cores);
     /* The hash reads the ring through the cache, and would keep the caller from the driver. */
     if (hashed) tuning.caller_works = cores <= 4;
+    /* So many workers fill the link, and the caller does more good by keeping it supplied. */
+    if (dense && tuning.threads > 12) tuning.caller_works = false;
     tuning.prefault = 64 * MiB;
     tuning.streaming = !hashed && (dense || nbytes <= 16 * MiB);
     return tuning;

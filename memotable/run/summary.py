@@ -102,8 +102,8 @@ class Summary:
         if default_backend_name() == "emulated":
             return "on the emulated backend there is nothing to hook"
         where = " in the main process" if self._ledger is None else ""
-        if (cause := loader.why_unavailable()) is not None:
-            return f"most copies cannot be seen, as the copy engine is unavailable: {cause}"
+        if loader.is_turned_off() or loader.extension() is None:
+            return "most copies cannot be seen without the C extension"
         return f"no transfer was seen{where} in {format_seconds(self._seconds)}"
 
     def _coverage(self) -> Iterator[str]:
