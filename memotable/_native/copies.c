@@ -165,9 +165,13 @@ static bool wait_for_stream(const Copy *copy) {
 static Outcome make(Copy *copy) {
     bool is_upload = copy->direction == TO_DEVICE;
     if (!wait_for_stream(copy)) return UNAVAILABLE_NOW;
+    static atomic_uint under_way;
+    copy->twice_concurrency = ++under_way;
     Caller *caller = copy_caller;
     bool is_served = is_upload && caller && caller->ask_table && caller->ask_table(caller, copy);
-    if (!is_served && !stage(copy)) return UNAVAILABLE_NOW;
+    bool is_made = is_served || stage(copy);
+    copy->twice_concurrency += under_way--;
+    if (!is_made) return UNAVAILABLE_NOW;
     /* The driver's synchronous upload leaves next to nothing in flight, and programs rely on it. */
     if (is_upload && copy->is_synchronous && cuda.cuStreamSynchronize(copy->stream))
         return UNAVAILABLE_NOW;
@@ -205,6 +209,9 @@ static void count(const Copy *copy) {
 void copy_end(Copy *copy) {
     copy->waited_ns = stream_wait_ns - copy->waited_ns;
     copy->nanoseconds = now_ns() - copy->began_ns - copy->waited_ns;
+    /* Copies that run side by side share the link, and so share the time that has passed. */
+    if (copy->twice_concurrency)
+        copy->nanoseconds = copy->nanoseconds * 2 / copy->twice_concurrency;
     count(copy);
 }
 

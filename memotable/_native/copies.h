@@ -34,6 +34,7 @@ typedef struct {
     Memory host, device;
     uint64_t stream_id, began_ns;
     uint64_t nanoseconds, waited_ns; /* The first leaves out the wait for the stream's work. */
+    unsigned twice_concurrency;      /* The copies under way as it began, plus those as it ended. */
     bool fills_new_memory;
     Outcome outcome;
 } Copy;

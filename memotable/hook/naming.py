@@ -16,6 +16,7 @@ from memotable.diagnostics.traffic import DIRECTIONS, OUTCOMES, Reason, traffic
 from memotable.hook.fallback import contain
 from memotable.hook.state import HookedLibrary, HookState
 from memotable.host import Span
+from memotable.sizes import MiB
 
 T = TypeVar("T")
 FindOwner = Callable[[Any], tuple[object, Span] | None]
@@ -26,6 +27,7 @@ Answer = tuple[bool, int, Reason | None, Context | None]
 
 Copied = tuple[int, int, int, float, float, int]  # See `_Listener.note` in _native/engine.pyi.
 
+_MIN_MAPPED_BYTES = 32 * MiB  # glibc maps an allocation of this size anew, and reuses smaller ones.
 _UNAVAILABLE: Answer = False, 0, Reason.UNAVAILABLE, None
 _UNASKED: Answer = False, 0, None, None
 
@@ -99,7 +101,8 @@ class UploadListener:
 
 
 class FileListener(UploadListener):
-    """For uploads from a mapped file, which stock would first have read into new memory."""
+    """For uploads from a mapped file, which stock would first have read into an allocation."""
 
     def note(self, copied: Copied, answer: Answer | None) -> None:
-        super().note((*copied[:5], copied[2]), answer)
+        nbytes = copied[2]
+        super().note((*copied[:5], nbytes if nbytes >= _MIN_MAPPED_BYTES else 0), answer)

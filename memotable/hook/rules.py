@@ -3,7 +3,8 @@
 1. Small copies, and refilled buffers under 16 MiB, go to the driver, and the engine makes the
    other pageable copies.
 2. An array gets an entry when some of its bytes come again, or from its second view if it has
-   64 MiB, unless a hit would have to hash it and that is slower than sending it.
+   64 MiB and is no mapped file, unless a hit would have to hash it and that is slower than
+   sending it.
 3. An entry earns the bytes that it saves, pays 3 for each byte first sent and 16 for each byte
    rewritten, and is dropped when a rewrite leaves it four times its size in debt.
 4. A dropped entry's debt stops new entries of its size until uncached copies have repaid it, at 2%
@@ -115,7 +116,7 @@ class Rules:
             seen = self._sightings[bounds] = _Sighting(owner, view, sample)
             if len(self._sightings) > _MAX_SIGHTINGS:
                 self._sightings.popitem(last=False)
-        elif not overlap(view, seen.reached) and bounds[1] - bounds[0] < LOOPED_OVER:
+        elif not overlap(view, seen.reached) and not _is_likely_looped_over(seen, bounds):
             seen.reached = min(view[0], seen.reached[0]), max(view[1], seen.reached[1])
             reason = Reason.FIRST
         return seen, reason
@@ -126,9 +127,7 @@ class Rules:
             return None
         if mode == "digest" or registry.start() is None:
             return Reason.HASHING
-        if not sighting.is_mapped:
-            sighting.is_mapped = (kind := backing(bounds)) is not None and not kind.anonymous
-        return Reason.MAPPED if sighting.is_mapped else None
+        return Reason.MAPPED if _is_mapped(sighting, bounds) else None
 
     def note_cached(self, owner: object, nbytes: int, filled: FillResult) -> Reason | None:
         """Account for an upload through the table, and say why it sent anything."""
@@ -169,6 +168,17 @@ class Rules:
             self._debts[account.size_class] += max(-account.balance, 0)
             if self._accounts.get(account.key) is account:
                 self._accounts.pop(account.key, None)
+
+
+def _is_likely_looped_over(sighting: _Sighting, bounds: Span) -> bool:
+    """A mapped file is often read only once, and its entry would fill the device for nothing."""
+    return bounds[1] - bounds[0] >= LOOPED_OVER and not _is_mapped(sighting, bounds)
+
+
+def _is_mapped(sighting: _Sighting, bounds: Span) -> bool:
+    if not sighting.is_mapped:
+        sighting.is_mapped = (kind := backing(bounds)) is not None and not kind.anonymous
+    return sighting.is_mapped
 
 
 def engine_helps() -> bool:

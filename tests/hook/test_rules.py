@@ -36,6 +36,15 @@ def test_a_loop_over_a_large_array_is_cached_from_its_second_batch(table):
     assert table.report(holders=False).to_dict()["waste"] == []
 
 
+def test_one_pass_over_a_mapped_file_makes_no_entry_but_a_second_does(table, tmp_path):
+    random(64 * MiB).tofile(tmp_path / "volume")
+    slabs, entries = np.memmap(tmp_path / "volume", "i4", "r").reshape(8, -1), []
+    for _ in range(2):
+        assert all(map(upload, slabs))
+        entries.append(len(table))
+    assert entries == [0, 1]
+
+
 def test_the_parts_of_a_small_array_are_cached_only_once_they_repeat(table):
     x, entries = random(4 * MiB).reshape(4, -1), []
     for _ in range(3):

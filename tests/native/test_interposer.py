@@ -15,6 +15,7 @@ import weakref
 import numpy as np
 import pytest
 from fake_driver import CudaError, cu, fake, on_fake_driver
+from lifetimes import in_threads
 from support import MiB, eventually, random
 
 from memotable._native import cores, loader
@@ -344,6 +345,26 @@ def test_a_wait_for_the_streams_work_is_counted_apart():
         function(*operands, stream)
         thread.join()
         assert cell(*kind)[3] >= 0.05e9, kind
+
+
+@on_fake_driver()
+def test_copies_side_by_side_share_their_time():
+    a, ptr = start()
+    both = threading.Barrier(2, timeout=20)
+
+    def ask(source, copy):
+        both.wait(), time.sleep(0.2), both.wait()
+        return (True,)
+
+    def work():
+        cu.start()
+        listener = UploadListener(ask)
+        listener.note = lambda copied, answer: seconds.append(copied[3])
+        naming(listener, a, upload, ptr, a)
+
+    seconds, began = [], time.perf_counter()
+    in_threads(work, work)
+    assert 0.2 <= sum(seconds) <= 1.5 * (time.perf_counter() - began)
 
 
 @on_fake_driver()

@@ -101,6 +101,7 @@ class JaxAdapter(Adapter):
         self._arrays = np.ndarray, np.memmap, src.literals.TypedNdArray
         self._marked = type("Layout", (src.layout.Layout,), {})
         self._budget = CompileBudget()
+        self._has_allocated = False
         # These arrays are being copied to the host by JAX already, by their ids.
         self._prefetched: dict[int, weakref.ref[Any]] = {}
 
@@ -195,9 +196,14 @@ class JaxAdapter(Adapter):
 
         return shard_args
 
+    def _allocating(self, work: Callable[[], Any]) -> Any:
+        """Return `work()`. JAX's first allocation reserves its pool, which can take seconds."""
+        is_first, self._has_allocated = not self._has_allocated, True
+        return traffic.time_start(work) if is_first else work()
+
     def _upload(self, shard: Any, sharding: Any, layout: None, semantics: Any, a: Array) -> Any:
         def stock() -> Any:
-            return shard([sharding], [layout], [semantics], [a])[0]
+            return self._allocating(partial(shard, [sharding], [layout], [semantics], [a]))[0]
 
         def ours(upload: Upload) -> Any:
             src, host = self._src, np.asarray(a)
@@ -209,7 +215,7 @@ class JaxAdapter(Adapter):
             if upload.reason and not (is_worthwhile and self._budget.pays_for_program(host)):
                 raise upload.leave_to_library(ordinal_of(sharding))
             form = Layout(host, aval.dtype, "C")
-            result = self._budget.zeros(host, aval.dtype, device)
+            result = self._allocating(partial(self._budget.zeros, host, aval.dtype, device))
             # The memory is ours once the device has got to it. JAX's own copy need not wait for
             # that, so it is the quicker if the device is busy for longer than it takes.
             longest = host.nbytes / STOCK_BYTES_PER_S

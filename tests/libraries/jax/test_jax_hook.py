@@ -282,6 +282,15 @@ def test_an_interrupted_upload_has_ended_before_jax_gets_its_memory_back(
     assert steps[-2:] == ["queued", own]
 
 
+def test_the_first_allocation_is_booked_as_starting(hooked):
+    with hooked():
+        for x in random(4 * MiB, "f4"), random(4 * MiB, "f4", seed=1):
+            jax.device_put(x)
+        jax.device_put(x + 1)
+    rows = sorted(traffic.rows(), key=lambda row: row["calls"])
+    assert [row["seconds_starting"] > 0 for row in rows] == [False, True]
+
+
 def test_a_busy_device_keeps_jaxs_own_copy(hooked, monkeypatch):
     busy = SimpleNamespace(is_ready=lambda: False)
     monkeypatch.setattr(adapter, "wait_or_decline", lambda *_: arrays.wait_or_decline(busy, 0))
