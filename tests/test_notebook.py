@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import pytest
 from support import python_path, why_no_cuda
 
+from memotable.run.commands import main
+
 manager = pytest.importorskip("jupyter_client.manager")
 pytest.importorskip("ipykernel")
 
@@ -129,6 +131,13 @@ def test_users_text_stays_text(run):
     cell = run("%%memotable\nglobals()['<script>'] = memotable.asarray(np.ones(1 << 20))")
     assert "<script>" in cell.text
     assert "<script>" not in cell.pages[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_kernel_answers_the_report_command(run, capsys):
+    pid = run("import os\nweights = memotable.asarray(np.ones(1 << 20))\nos.getpid()").result
+    assert main(["report", pid]) == 0
+    assert re.search(r"8\.0 MiB .*\bweights\b", capsys.readouterr().out)
 
 
 def test_unloading_removes_the_magic(run):

@@ -28,6 +28,7 @@ LAYERS = [
     {"cache"},
     {"diagnostics"},
     {"api"},
+    {"remote"},
     {"hook"},
     {"plugins"},
     {"torch", "jax", "notebook", "resources", "testing"},

@@ -8,6 +8,7 @@ from types import ModuleType
 from memotable._native import loader
 from memotable._native.cores import core_limit
 from memotable.api import MemoTable, store_of, table_from_environment
+from memotable.concurrency.interrupts import always
 from memotable.concurrency.locks import new_lock, short_lock
 from memotable.diagnostics.traffic import WHOLE_PROCESS, traffic
 from memotable.hook.adapter import Adapter, UnrecognizedError
@@ -16,6 +17,7 @@ from memotable.hook.imports import ImportWatcher
 from memotable.hook.state import HookState
 from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.modules import is_installed, load
+from memotable.remote.listener import set_listening
 from memotable.settings import choose_libraries, default_backend_name
 
 
@@ -179,7 +181,8 @@ def _change(wanted: list[Installation]) -> None:
             if new.started:
                 _hook.state.start()
     ended = [each._target for each in _installations if each._target.own]
-    _installations[:] = wanted
+    with always(lambda: set_listening(bool(_installations))):
+        _installations[:] = wanted
     for target in ended:
         if target.made is not None and not any(target.is_same(each._target) for each in wanted):
             target.made.clear()  # It is not closed, so that its counters can still be read.
@@ -198,6 +201,7 @@ def install(
 
     Large copies in the whole process go through memotable's copy engine. Each chosen library is
     patched now, or when it is imported. On the emulated backend there is nothing to hook.
+    While the hook is installed, the process answers `memotable report PID` and `reclaim PID`.
 
     Args:
         table: The table to cache in. None is the one installed already, or else a new one, which is

@@ -3,11 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from memotable import __version__
 from memotable.errors import MemoTableError
 from memotable.libraries.catalog import LIBRARIES
+from memotable.remote.protocol import Request
 from memotable.run.commands.run import run
 from memotable.run.commands.seccomp import DESCRIPTION, seccomp
 from memotable.run.options import Run
@@ -56,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=_report_name,
         help="write a report at the end, also after an error: .txt, .json or .html",
     )
+    _add_remote_commands(commands.add_parser)
     commands.add_parser(
         "demo", help="upload, hit, slice, change and reclaim, with timings, and find a leak"
     ).add_argument("--size", type=_size, default="256MiB", help="of the array (default: 256MiB)")
@@ -84,13 +86,43 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _add_remote_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    reporter = add_parser(
+        "report",
+        help="show who holds the device memory of a running process",
+        description="Print the report of a running process that has the hook.",
+    )
+    reporter.add_argument(
+        "--output", metavar="FILE", type=_report_name, help="save it instead: .txt, .json or .html"
+    )
+    reclaimer = add_parser(
+        "reclaim",
+        help="make a running process give its unused device memory back",
+        description="Run memotable.reclaim() in a running process that has the hook, on each "
+        "device that it uses.",
+    )
+    reclaimer.add_argument("--evict", action="store_true", help="also drop all idle entries")
+    reclaimer.add_argument(
+        "--caches",
+        action="store_true",
+        help="also drop libraries' caches, such as FFT plans, which a CUDA graph may point into",
+    )
+    for parser in reporter, reclaimer:
+        parser.add_argument("pid", metavar="PID", type=_pid, help="a process of yours")
+
+
 def _command(options: argparse.Namespace) -> int:
     if options.command == "seccomp":
         return seccomp()
     # These import NumPy, which would slow the start of `run`.
+    from memotable.run.commands.ask import ask_and_show
     from memotable.run.commands.demo import demo
     from memotable.run.commands.doctor import doctor
 
+    if options.command == "report":
+        return ask_and_show(options.pid, Request("report"), options.output)
+    if options.command == "reclaim":
+        return ask_and_show(options.pid, Request("reclaim", options.evict, options.caches))
     try:
         return demo(options.size) if options.command == "demo" else doctor()
     except MemoTableError as error:
@@ -113,6 +145,12 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
             break
         at += 2 if word in _TAKE_A_VALUE else 1
     return argv[:at], argv[at:]
+
+
+def _pid(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"it must be a process's number, not {text!r}")
+    return int(text)
 
 
 def _size(text: str) -> str:

@@ -26,7 +26,7 @@ _DEVICE_FILES = "/dev/nvidiactl", "/dev/dxg"  # The second is WSL's.
 
 def run(program: list[str], settings: Run, children: bool) -> int:
     """This returns only if the program cannot start."""
-    if settings.report is not None and (problem := _why_unwritable(Path(settings.report))):
+    if settings.report is not None and (problem := why_unwritable(Path(settings.report))):
         say(f"cannot write the report to {settings.report}: {problem}")
         return 2
     try:
@@ -121,7 +121,7 @@ def _new_ledger() -> Address | None:
         return None
 
 
-def _why_unwritable(path: Path) -> str | None:
+def why_unwritable(path: Path) -> str | None:
     if path.is_dir():
         return "it is a folder"
     if not path.parent.is_dir():

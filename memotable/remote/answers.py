@@ -1,0 +1,71 @@
+"""The report and the reclaim, from a thread that has no context of its own.
+
+Such a thread would be given device 0's primary context, which takes hundreds of MiB in a process
+that uses another device, or none. So the work runs in a context that exists already.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from memotable.api import reclaim
+from memotable.cache.store import open_stores
+from memotable.concurrency.interrupts import ignoring
+from memotable.cuda.backends import get_backend
+from memotable.cuda.context import Backend, all_backends
+from memotable.diagnostics.report import make_report
+from memotable.errors import BackendError
+from memotable.libraries.memory import LibraryMemory, of_all_libraries
+from memotable.remote.protocol import Request
+
+_NOTHING_HELD = "nothing to reclaim: memotable and the libraries that it knows use no device there"
+
+
+def answer(request: Request) -> str:
+    """A report's JSON, or the text of a `reclaim` on each device in use."""
+    return _report() if request.command == "report" else _reclaim(request.evict, request.caches)
+
+
+def _report() -> str:
+    with ignoring(BackendError), ExitStack() as stack:  # An error may have spoilt the context.
+        if in_use := _enter_contexts(stack):
+            return make_report(list(in_use), None, holders=True).to_json()
+    return make_report([], open_stores(), holders=True).to_json()
+
+
+def _reclaim(evict: bool, caches: bool) -> str:
+    with ExitStack() as stack:
+        if not (in_use := _enter_contexts(stack)):
+            return _NOTHING_HELD
+        backend, texts = next(iter(in_use)), []  # Any others are a test's emulators.
+        for handle in in_use[backend]:
+            with backend.driver.pushed(handle):
+                texts.append(str(reclaim(evict=evict, caches=caches)))
+        return "\n".join(texts)
+
+
+def _enter_contexts(stack: ExitStack) -> dict[Backend, list[int]]:
+    """The handles of each backend that is in use. The first of each is made current."""
+    if _devices_of(of_all_libraries()):
+        get_backend()  # The hook starts it only at the first large upload.
+    found = {backend: _handles(backend) for backend in all_backends() if not backend.driver.forked}
+    in_use = {backend: handles for backend, handles in found.items() if handles}
+    for backend, handles in in_use.items():
+        stack.enter_context(backend.driver.pushed(handles[0]))
+    return in_use
+
+
+def _handles(backend: Backend) -> list[int]:
+    """One live context on each device in use: the primary one, if that is among them."""
+    contexts = sorted(backend.contexts.copy().values(), key=lambda context: context.primary)
+    handles = {c.device.ordinal: c.info.handle for c in contexts if c.check_alive()}
+    for device in _devices_of(backend.framework.libraries):
+        handles[device] = backend.driver.primary_handle(device)
+    return [handles[device] for device in sorted(handles)]
+
+
+def _devices_of(libraries: Iterable[LibraryMemory]) -> set[int]:
+    devices: set[int] = set()
+    for library in libraries:
+        with ignoring(Exception):  # Some libraries are asked through private interfaces.
+            devices.update(library.devices())
+    return devices
