@@ -6,13 +6,16 @@ import signal
 import socket
 import sys
 import threading
+from pathlib import Path
 
 import pytest
-from support import eventually
+from signals import Timeout, count_points, strikers
+from support import eventually, sample_size
 from targets import socket_names, target
 
 import memotable
 from memotable.remote.client import ask
+from memotable.remote.listener import set_listening
 from memotable.remote.protocol import READY, RemoteError, Request
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -32,6 +35,32 @@ def test_it_listens_only_while_the_hook_is_installed():
         assert socket_names(os.getpid()) == names
         assert set(threading.enumerate()) <= threads
     assert socket_names(os.getpid()) == set()
+
+
+def test_an_interrupt_comes_out_and_leaves_no_socket_and_no_blocked_signal():
+    def start_and_stop():
+        set_listening(True)
+        set_listening(False)
+
+    def sockets():
+        paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+        return {path for path in paths if Path(path).is_socket()}
+
+    start_and_stop()
+    before, mask = sockets(), signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    for striker in strikers(count_points(start_and_stop), 0, sample_size(60, 10_000)):
+        try:
+            striker.run(start_and_stop)
+        except (Timeout, KeyboardInterrupt):
+            pass
+        else:
+            assert striker.struck is None
+        set_listening(True)
+        assert len(socket_names(os.getpid())) == 1, striker.struck
+        set_listening(False)
+        assert socket_names(os.getpid()) == set(), striker.struck
+        assert sockets() <= before, striker.struck
+        assert signal.pthread_sigmask(signal.SIG_BLOCK, ()) == mask, striker.struck
 
 
 def test_the_hook_works_where_no_socket_can_be_made(monkeypatch):
