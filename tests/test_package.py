@@ -33,7 +33,7 @@ LAYERS = [
     {"torch", "jax", "notebook", "resources", "testing"},
     {"exports"},
     {"__init__"},
-    {"run", "dask"},
+    {"run", "dask", "leaks"},
     {"__main__"},
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
