@@ -12,12 +12,15 @@ _FLAG = "--device-leaks"
 _DEFAULT_SIZE = "1MiB"
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest takes over the import of each package that ships a plugin, to rewrite its asserts.
+    # `memotable run` would then not see the package's import begin, and could not install the hook.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("memotable")
     parser.getgroup("memotable").addoption(
         _FLAG,
         nargs="?",
         const=_DEFAULT_SIZE,
-        metavar="=SIZE",
+        metavar="SIZE",
         help="fail each test that leaves more than SIZE on the GPU, and name the holder "
         f"(default: {_DEFAULT_SIZE})",
     )

@@ -3,8 +3,8 @@
     python3 scripts/test_install.py [--cuda 12|13] [sdist] [wheel] [git]
 
 Each form is installed with and without a compiler, in a new environment. There the commands, a
-spawned worker and every example of the first release's manual must run. They use the emulator
-unless --cuda is given, and then the examples that import CuPy run too.
+spawned worker, the pytest plugin and every example of the first release's manual must run. They use
+the emulator unless --cuda is given, and then the examples that import CuPy run too.
 """
 
 import argparse
@@ -35,6 +35,13 @@ if __name__ == "__main__":
     worker.start()
     worker.join()
     raise SystemExit(worker.exitcode)
+"""
+TEST = """
+import numpy as np
+import memotable
+
+def test_upload():
+    memotable.asarray(np.arange(1 << 20))
 """
 # The manual's example for Dask takes a client for granted.
 CLIENT = """
@@ -106,6 +113,10 @@ def check(url, compiler, has_engine, cuda, examples):
         for line in "job.py --its --arguments", "--limit 8GiB --report report.html -m job":
             expect("4 hits, 1 miss.*\n.*counts 1 worker", run("memotable", "run", *line.split()))
         expect("<style>", (folder / "report.html").read_text())
+        call(programs / "pip", "install", "pytest", cwd=folder)
+        (folder / "test_job.py").write_text(TEST)
+        output = run("memotable", "run", "-m", "pytest", "--device-leaks", "test_job.py")
+        expect("1 passed in (?s:.*)0 hits, 1 miss", output)
         for code in examples:
             run("python", "-c", code)
 

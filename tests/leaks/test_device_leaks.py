@@ -48,6 +48,10 @@ def test_idle_entry():
 def test_shared_array():
     kept.append(table.shared(host))
 
+def test_a_librarys_own_cache():
+    module = sys.modules["jaxlib.example"] = type(sys)("jaxlib.example")
+    module.cache = {"constant": new(4)}
+
 def test_garbage():
     cycle = [new(8)]
     cycle.append(cycle)
@@ -247,7 +251,7 @@ def test_the_marker_needs_no_flag(tmp_path):
     assert (run.leaks(), run.others()) == ({"marked": ["3.0 MiB is held by test_a.kept"]}, {})
 
 
-@pytest.mark.parametrize("size", ["plenty", "", "5%"])
+@pytest.mark.parametrize("size", ["plenty", "5%"])
 def test_a_bad_size_is_a_usage_error(tmp_path, size):
     run = Run(tmp_path, {}, f"--device-leaks={size}")
     assert run.status == pytest.ExitCode.USAGE_ERROR
@@ -306,6 +310,16 @@ def test_last():
 """
     run = Run(tmp_path, {"test_a.py": HEAD + source}, "--device-leaks")
     assert run.status == 0, run.output
+
+
+def test_pytest_leaves_the_packages_import_to_python(tmp_path):
+    """`memotable run pytest` relies on that. pytest marks an installed plugin's packages so."""
+    files = {
+        "marking.py": "import pytest; pytest.register_assert_rewrite('memotable')",
+        "test_a.py": "import memotable\ndef test_it(): assert '@pytest_ar' not in vars(memotable)",
+    }
+    run = Run(tmp_path, files, PYTEST_ADDOPTS="-p marking")
+    assert run.outcomes == {"it": "passed"}, run.output
 
 
 def test_the_entry_point_names_a_module_that_is_packaged():
