@@ -6,6 +6,7 @@ from typing import Any
 
 from memotable.diagnostics.holders import SearchResult
 from memotable.diagnostics.inventory import Inventory
+from memotable.diagnostics.remedies import remedy_for
 from memotable.diagnostics.summary import Record
 
 _Row = tuple[dict[str, Any], dict[str, Any]]  # An item of "holders", and of "holder_details".
@@ -14,7 +15,7 @@ _Row = tuple[dict[str, Any], dict[str, Any]]  # An item of "holders", and of "ho
 def blame(found: SearchResult, inventory: Inventory, devices: Sequence[Record]) -> dict[str, Any]:
     """The report's "holders", "holder_details" and "remainder"."""
     rows = sorted([*_array_rows(found), *_cache_rows(inventory)], key=lambda row: -row[0]["nbytes"])
-    totals = [total for _, total, _ in found.totals] + found.unnamed
+    totals = [row.total for row in found.rows] + found.unnamed
     # Idle entries and cached memory are explained whether or not they have a holder.
     held = sum(total.nbytes - total.idle - total.trapped for total in totals)
     held += sum(row["nbytes"] for row, details in rows if details["kind"] == "cache")
@@ -35,12 +36,20 @@ def blame(found: SearchResult, inventory: Inventory, devices: Sequence[Record]) 
 
 
 def _array_rows(found: SearchResult) -> Iterator[_Row]:
-    for path, total, largest in found.totals:
+    for row in found.rows:
+        total, kind = row.total, row.largest.kind
+        members = [_sized(*part) for part in row.parts]
         parts = {"graph": total.graph, "trapped": total.trapped, "idle": total.idle}
+        remedy = remedy_for(kind, row.path, row.also_held_by, found.in_notebook)
         yield (
-            {"path": path, "nbytes": total.nbytes, "arrays": total.arrays},
-            {"kind": largest.kind, "example": largest.path, "parts": parts, "remedy": None},
+            _sized(row.path, total.nbytes, total.arrays)
+            | {"parts": members, "also_held_by": row.also_held_by},
+            {"kind": kind, "example": row.largest.path, "parts": parts, "remedy": remedy},
         )
+
+
+def _sized(path: str, nbytes: int, arrays: int) -> dict[str, Any]:
+    return {"path": path, "nbytes": nbytes, "arrays": arrays}
 
 
 def _cache_rows(inventory: Inventory) -> Iterator[_Row]:
@@ -52,6 +61,6 @@ def _cache_rows(inventory: Inventory) -> Iterator[_Row]:
     for (name, remedy), nbytes in sizes.items():
         parts = {"graph": 0, "trapped": 0, "idle": 0}
         yield (
-            {"path": name, "nbytes": nbytes, "arrays": 0},
+            _sized(name, nbytes, 0) | {"parts": [], "also_held_by": []},
             {"kind": "cache", "example": None, "parts": parts, "remedy": remedy},
         )

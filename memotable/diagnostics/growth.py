@@ -49,11 +49,29 @@ def _grown_holders(later: Record, earlier: Record) -> Iterator[tuple[Record, Rec
             path = max((p for p in before if _is_prefix(p, row["path"])), key=len, default=path)
         if path in before:
             before[path].update(details["parts"], nbytes=row["nbytes"], arrays=row["arrays"])
+    earlier_rows = {row["path"]: row for row in earlier["holders"]}
     for row, details in zip(later["holders"], later["holder_details"], strict=True):
         old = before[row["path"]]
         if row["nbytes"] > old["nbytes"]:
             change = {name: row[name] - old[name] for name in ("nbytes", "arrays")}
+            change["parts"] = _grown_parts(row, earlier_rows.get(row["path"]), change["nbytes"])
             yield row | change, details | {"parts": _difference(details["parts"], old)}
+
+
+def _grown_parts(row: Record, old_row: Record | None, limit: int) -> list[Record]:
+    """The members that grew. One that was not listed before counts as new if it stands out."""
+    old = {part["path"]: part for part in old_row["parts"]} if old_row else {}
+    sizes = [part["nbytes"] for part in old.values()]
+    unlisted = old_row["nbytes"] - sum(sizes) if old_row else 0
+    largest_unlisted = min([unlisted, *sizes])
+    grown = []
+    for part in row["parts"]:
+        if before := old.get(part["path"]):
+            grown.append(part | {name: part[name] - before[name] for name in ("nbytes", "arrays")})
+        elif largest_unlisted < part["nbytes"]:
+            grown.append(part)
+    grown = [part | {"nbytes": min(part["nbytes"], limit)} for part in grown if part["nbytes"] > 0]
+    return sorted(grown, key=lambda part: -part["nbytes"])
 
 
 def _is_prefix(outer: str, inner: str) -> bool:

@@ -15,8 +15,10 @@ from memotable.diagnostics import collector
 from memotable.diagnostics.search import paths
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.allocations import Allocations, KnownBlock
-from memotable.diagnostics.search.grouping import Grouping
+from memotable.diagnostics.search.grouping import Attribution, Grouping
+from memotable.diagnostics.search.members import Members
 from memotable.diagnostics.search.roots import Root, Roots
+from memotable.diagnostics.search.sharing import Sharing
 from memotable.diagnostics.search.steps import Steps
 from memotable.diagnostics.search.totals import Total, totals_by_holder
 from memotable.diagnostics.search.unreached import held_from_outside, in_naming_order, unreached
@@ -30,6 +32,7 @@ from memotable.libraries.memory import Segment, of_all_libraries
 _WALK_TIME_FRACTION = 0.8  # Adding up and naming take the rest of the time limit.
 # The largest holders are named even after the deadline, since the answer is worth a short delay.
 _MIN_NAMED, _MAX_NAMED = 20, 1000
+_MAX_OPENED = 100  # This many get their members, and the other holders of their memory.
 _NOTEBOOK_OUTPUT = re.compile(r"Out\[\d+\]")
 
 # One search at a time: two would walk each other's records. Taken with no other lock of ours held,
@@ -64,6 +67,17 @@ class Stray:
     holder: Holder
 
 
+@dataclass
+class HolderRow:
+    """One holder and all that it keeps."""
+
+    path: str
+    total: Total
+    largest: Holder  # The holder of its largest array.
+    parts: list[tuple[str, int, int]] = field(default_factory=list)  # Path, bytes and arrays.
+    also_held_by: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class HolderQuery:
     """What to search for: the holder of each of `hosts`, and of an array at each of `pointers`."""
@@ -82,12 +96,15 @@ class SearchResult:
     hosts: list[Holder | None]
     pointers: list[Holder | None]
     strays: list[Stray] = field(default_factory=list)
-    # Each has the holder's path, its total, and the holder of its largest array. Largest first.
-    totals: list[tuple[str, Total, Holder]] = field(default_factory=list)
+    rows: list[HolderRow] = field(default_factory=list)  # Largest first.
     unnamed: list[Total] = field(default_factory=list)  # Past `_MAX_NAMED` or the deadline.
     held: set[int] = field(default_factory=set)  # Start addresses of allocations that arrays use.
+    in_notebook: bool = False
     complete: bool = False
     seconds: float = 0.0
+
+
+_Opened = list[tuple[HolderRow, list[int]]]  # Each row with the nodes that it stands for.
 
 
 def find_holders(question: HolderQuery, seconds: float = 5.0) -> SearchResult:
@@ -134,8 +151,10 @@ class _Search:
             work()
 
     def _find(self, found: SearchResult, deadline: float) -> None:
+        roots = Roots()
+        found.in_notebook = roots.in_notebook
         try:
-            self._explore_from_roots()
+            self._explore_from(roots)
             self._explore_unreached()
             found.complete = True
         except OutOfTimeError:
@@ -146,8 +165,11 @@ class _Search:
         blamed_nodes = self._blamed_nodes(allocations, owners)
         namespaces = {key for key, root in self._labels.items() if root.is_namespace}
         arrays = np.concatenate([allocations.array_nodes, blamed_nodes[blamed_nodes >= 0]])
-        attribution = Grouping(walk, arrays, namespaces).attribute(self._group_of)
-        totals = totals_by_holder(allocations, blamed_nodes, attribution, question.segments)
+        grouping = Grouping(walk, arrays, namespaces)
+        attribution = grouping.attribute(self._group_of)
+        totals, weights = totals_by_holder(
+            allocations, blamed_nodes, attribution, question.segments
+        )
 
         found.held = set(allocations.starts[allocations.nearest >= 0].tolist())
         found.hosts = [self._holder(owners[id(ref)]) for ref in question.hosts]
@@ -156,10 +178,21 @@ class _Search:
             for number in map(allocations.at, question.pointers)
         ]
         found.strays = list(self._strays(allocations))
-        self._name_totals(totals, found, deadline)
+        nodes_by_path = self._name_totals(totals, found, deadline)
+        # What no variable leads to is grouped by class, and has no members that could be named.
+        opened = [
+            (row, nodes)
+            for row in found.rows[:_MAX_OPENED]
+            if (nodes := nodes_by_path[row.path])[0] < self._first_held_by_c
+        ]
+        if opened:
+            members = Members(walk, grouping, attribution, weights, totals)
+            self._add_parts(opened, members, deadline)
+            users = _users_of_allocations(allocations, blamed_nodes, attribution)
+            found.complete &= self._add_other_holders(opened, roots, users, deadline)
 
-    def _explore_from_roots(self) -> None:
-        walk, roots = self._walk, Roots()
+    def _explore_from(self, roots: Roots) -> None:
+        walk = self._walk
         self._labels = roots.labels
         for ours in roots.ours:
             walk.seen.add(id(ours))
@@ -168,6 +201,7 @@ class _Search:
 
     def _explore_unreached(self) -> None:
         walk = self._walk
+        walk.references.is_recording = False
         walk.skip_ours()
         rest = unreached(walk)
         self._first_held_by_c = len(walk.nodes)
@@ -231,24 +265,56 @@ class _Search:
                     library.name, device, nbytes, *library.describe(array), self._name(node)
                 )
 
-    def _name_totals(self, totals: dict[int, Total], found: SearchResult, deadline: float) -> None:
-        """Name the largest holders. Those with equal paths share a row, as do all `Out[n]`."""
-        named: list[tuple[str, Total]] = []
+    def _name_totals(
+        self, totals: dict[int, Total], found: SearchResult, deadline: float
+    ) -> dict[str, list[int]]:
+        """Name the largest holders, and return each row's nodes by its path.
+
+        Holders with equal paths share a row, as do all `Out[n]`.
+        """
+        named: list[tuple[str, int]] = []
         for rank, (node, total) in enumerate(sorted(totals.items(), key=_largest_first)):
             in_time = rank < _MIN_NAMED or time.monotonic() < deadline
             if in_time and rank < _MAX_NAMED:
-                named.append((self._name(node).path, total))
+                named.append((self._name(node).path, node))
             else:
                 found.unnamed.append(total)
         outputs = {path for path, _ in named if _NOTEBOOK_OUTPUT.match(path)}
         rows: dict[str, Total] = {}
-        for path, total in named:
+        nodes: dict[str, list[int]] = {}
+        for path, node in named:
             path = "Out" if path in outputs and len(outputs) > 1 else path
-            rows.setdefault(path, Total()).add(total)
-        found.totals = [
-            (path, total, self._name(total.largest_node))
+            rows.setdefault(path, Total()).add(totals[node])
+            nodes.setdefault(path, []).append(node)
+        found.rows = [
+            HolderRow(path, total, self._name(total.largest_node))
             for path, total in sorted(rows.items(), key=_largest_first)
         ]
+        return nodes
+
+    def _add_parts(self, opened: _Opened, members: Members, deadline: float) -> None:
+        for rank, (row, nodes) in enumerate(opened):
+            if rank < _MIN_NAMED or time.monotonic() < deadline:
+                parts = [
+                    (self._name(m.node).path, m.nbytes, m.arrays) for m in members.largest(nodes)
+                ]
+                row.parts = [part for part in parts if part[0] != row.path]
+
+    def _add_other_holders(
+        self, opened: _Opened, roots: Roots, users: tuple[Integers, Integers], deadline: float
+    ) -> bool:
+        """Returns whether there was time for the largest holders."""
+        if time.monotonic() >= deadline:
+            return False
+        arrays, holders = users
+        sharing = Sharing(self._walk, roots, self._steps, lambda n: self._spell(n).path, deadline)
+        for rank, (row, nodes) in enumerate(opened):
+            try:
+                others = sharing.other_holders(nodes[0], arrays[np.isin(holders, nodes)])
+            except OutOfTimeError:
+                return rank >= _MIN_NAMED
+            row.also_held_by = [path for path in others if path != row.path]
+        return True
 
     def _group_of(self, root: int) -> int | None:
         """For a root that no variable leads to, the first such root of its class. Else None."""
@@ -261,7 +327,9 @@ class _Search:
         return None if node < 0 else self._name(int(node))
 
     def _name(self, node: int) -> Holder:
-        nodes = self._walk.path_to(node)
+        return self._spell(self._walk.path_to(node))
+
+    def _spell(self, nodes: list[int]) -> Holder:
         return Holder(*paths.describe(self._root(nodes[0]), nodes, self._walk, self._steps))
 
     def _root(self, node: int) -> Root:
@@ -271,6 +339,15 @@ class _Search:
         if node >= self._first_held_by_c:
             return Root("other", name, " held by the interpreter or an extension")
         return self._labels[id(self._walk.nodes[node])]
+
+
+def _users_of_allocations(
+    allocations: Allocations, blamed_nodes: Integers, attribution: Attribution
+) -> tuple[Integers, Integers]:
+    """Every array's node, and the holder that its memory is counted under."""
+    blamed = blamed_nodes[blamed_nodes >= 0]
+    counted_at = np.append(blamed_nodes[allocations.of_arrays], blamed)
+    return np.append(allocations.array_nodes, blamed), attribution.holder[counted_at]
 
 
 def _largest_first(item: tuple[object, Total]) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from memotable.sizes import MiB, format_size
 _SEARCH_TIMEOUT_S = 2.0
 _MAX_HOLDERS = 3
 _MIN_NOTABLE_BYTES = MiB
+_STILL_CACHED = "the library cannot give that back yet"
 
 
 def explain_leftovers(backends: list[Backend], device: int) -> list[str]:
@@ -29,14 +30,26 @@ def _holder_lines(data: Record) -> Iterator[str]:
         if details["kind"] != "cache"
         and row["nbytes"] - details["parts"]["idle"] >= _MIN_NOTABLE_BYTES
     ]
+    given = set()
     for row, details in largest[:_MAX_HOLDERS]:
         size, arrays = format_size(row["nbytes"]), count(row["arrays"], "array")
-        advice = "; ".join(summary.holder_notes(details)) or "let go of it, and reclaim() again"
-        yield f"{size} is held by {row['path']} ({arrays}): {advice}"
+        notes = [*summary.holder_facts(row), *summary.holder_advice(details)]
+        if not details["remedy"] and details["kind"] != "cycle":
+            notes.append(f"let go of {_what_to_drop(row)}, and reclaim() again")
+        advice = "; ".join(note for note in notes if note not in given)
+        if details["kind"] == "traceback":  # A failed call's variables share one remedy.
+            given.add(details["remedy"])
+        yield f"{size} is held by {row['path']} ({arrays}): {advice or 'as above'}"
     if len(largest) > _MAX_HOLDERS or not data["search"]["complete"]:
         yield "print(memotable.report()) lists more holders"
     elif (unheld := data["remainder"]["unheld_bytes"]) >= _MIN_NOTABLE_BYTES:
         yield f"{format_size(unheld)} is live, but has no holder that Python can see"
+
+
+def _what_to_drop(row: Record) -> str:
+    if row["also_held_by"]:
+        return "all of them"
+    return "that member or the whole" if summary.notable_parts(row) else "it"
 
 
 def _cache_lines(data: Record, ordinal: int) -> Iterator[str]:
@@ -47,4 +60,6 @@ def _cache_lines(data: Record, ordinal: int) -> Iterator[str]:
     for device in data["devices"]:
         for pool in device["pools"] if device["device"] == ordinal else ():
             if pool["cached_bytes"] >= _MIN_NOTABLE_BYTES:
-                yield summary.pool_line(pool)
+                # `reclaim()` has just run, so advising it would not help.
+                is_spent = pool["remedy"].startswith("reclaim()")
+                yield summary.pool_line(pool | {"remedy": _STILL_CACHED} if is_spent else pool)

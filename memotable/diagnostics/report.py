@@ -32,8 +32,10 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Return the report's data in a new, JSON-safe dict.
 
-        "holders" is a list of `{"path", "nbytes", "arrays"}`, largest first. "transfers" has an
-        item for each source line and direction. "schema" changes if a key's meaning does.
+        "holders" is a list of `{"path", "nbytes", "arrays", "parts", "also_held_by"}`, largest
+        first. "parts" are a holder's largest members, and "also_held_by" the paths of the other
+        holders that must let go too. "transfers" has an item for each source line and direction.
+        "schema" changes if a key's meaning does.
         """
         data: dict[str, Any] = json.loads(self._json)
         return data

@@ -22,16 +22,12 @@ PARTS = {
 CONTEXT_PARTS = ("in_use", "idle", "detached", "pending")
 
 _MAX_TEXT_CHARS = 1000
+_MAX_OTHER_HOLDERS = 8
 _NOTE_BY_PART = {
     "graph": "{} of it is in an autograd graph: keep tensor.detach() or tensor.item() instead",
     "trapped": "{} of it is cached memory that cannot go back, as it lies in one block with these "
     "arrays: drop them, or make them before the large temporaries",
     "idle": "{} of it is in idle entries for these host arrays: reclaim(evict=True) frees that",
-}
-_NOTE_BY_KIND = {
-    "traceback": "a saved exception keeps its frames' variables, such as {}",
-    "notebook": "the notebook keeps each cell's output: %reset -f out drops them",
-    "cycle": "it is garbage: reclaim() would free it",
 }
 
 
@@ -115,15 +111,52 @@ def holder_rows(data: Record, shown: int) -> Iterator[tuple[Record, Record]]:
     return zip(data["holders"][:shown], data["holder_details"], strict=False)
 
 
-def holder_notes(details: Record) -> Iterator[str]:
+def notable_parts(row: Record) -> list[Record]:
+    """The member that is most of a holder, and any closure's variable that is a tenth of it."""
+    closures = row["path"].count(" in the closure of ")
+    return [
+        part
+        for part in row["parts"]
+        if part["nbytes"] * 2 > row["nbytes"]
+        or (
+            part["nbytes"] * 10 >= row["nbytes"]
+            and part["path"].count(" in the closure of ") > closures
+        )
+    ]
+
+
+def holder_facts(row: Record) -> Iterator[str]:
+    """Where in a holder the memory is, and who else has it."""
+    for part in notable_parts(row):
+        amount = "all" if part["nbytes"] == row["nbytes"] else format_size(part["nbytes"])
+        yield f"{amount} of it is in {part['path']} ({count(part['arrays'], 'array')})"
+    if others := row["also_held_by"]:
+        rest = len(others) - _MAX_OTHER_HOLDERS
+        names = "; ".join(others[:_MAX_OTHER_HOLDERS]) + f"; and {rest:,} more" * (rest > 0)
+        yield f"also held, in whole or in part, by {names}"
+
+
+def holder_advice(details: Record) -> Iterator[str]:
     """What a holder keeps besides its own arrays, and how to get the memory back."""
     for part, note in _NOTE_BY_PART.items():
         if (nbytes := details["parts"][part]) > 0:
-            yield note.format(format_size(nbytes))
-    if note := _NOTE_BY_KIND.get(details["kind"], ""):
-        yield note.format(details["example"])
+            # A failed call's graph is no leak, and no change to the call would free it now.
+            is_fact = part == "graph" and details["kind"] == "traceback"
+            yield (note.partition(":")[0] if is_fact else note).format(format_size(nbytes))
+    if details["kind"] == "cycle":
+        yield "it is garbage: reclaim() would free it"
     if details["remedy"]:
         yield details["remedy"]
+
+
+def noted_holder_rows(data: Record, shown: int) -> Iterator[tuple[Record, Record, list[str]]]:
+    """`holder_rows` with their notes. A failed call's variables share a remedy, given once."""
+    given = set()
+    for row, details in holder_rows(data, shown):
+        notes = [*holder_facts(row), *holder_advice(details)]
+        yield row, details, [note for note in notes if note not in given]
+        if details["kind"] == "traceback":
+            given.add(details["remedy"])
 
 
 def no_holders(data: Record) -> str:

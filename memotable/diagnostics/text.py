@@ -46,16 +46,16 @@ def _growth(data: Record) -> Iterator[Iterable[str]]:
 def _holder_totals(title: str, data: Record) -> Iterator[str]:
     yield title
     signed = "since" in data
-    shown = list(summary.holder_rows(data, _MAX_ROWS))
+    shown = list(summary.noted_holder_rows(data, _MAX_ROWS))
     rows = [["size", "arrays"]]
-    for row, _ in shown:
+    for row, _, _ in shown:
         arrays = f"{row['arrays']:{'+' * signed},}" if row["arrays"] else "-"
         rows.append([summary.size(row["nbytes"], signed), arrays])
     heading, *leads = _align(rows, ">>")
     yield f"{heading}{_INDENT}holder" if shown else _INDENT + summary.no_holders(data)
-    for lead, (row, details) in zip(leads, shown, strict=True):
+    for lead, (row, _, notes) in zip(leads, shown, strict=True):
         yield from _wrap(lead + _INDENT, row["path"])
-        for note in summary.holder_notes(details):
+        for note in notes:
             yield from _wrap(" " * len(lead) + _INDENT * 2, note)
     if data["search"]["ran"]:
         if not data["search"]["complete"]:

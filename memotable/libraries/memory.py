@@ -1,7 +1,7 @@
 """What the report and `reclaim` ask about one array library's memory."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 from memotable.libraries.catalog import ARRAY_LIBRARIES
@@ -84,11 +84,12 @@ class LibraryMemory:
         return None
 
     def saved_by_autograd(
-        self, arrays: Sequence[Any], seen: dict[int, object]
+        self, arrays: Sequence[Any], seen: dict[int, object], links: MutableSequence[int]
     ) -> Iterator[tuple[int, Sequence[object]]]:
         """What autograd graphs keep, a batch at a time, each with its array's position.
 
-        `seen` is the library's own record of the nodes that earlier calls have covered.
+        `seen` is the library's own record of the nodes that earlier calls have covered. `links`
+        gets the ids of both ends of each reference in a graph, and of that from an array to it.
         """
         return iter(())
 

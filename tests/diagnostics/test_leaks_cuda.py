@@ -56,9 +56,9 @@ def test_a_list_of_small_arrays_comes_before_the_weights(library, new):
         assert libraries() == before
     """
     (look,) = looks(library, code)
-    assert look.data["holders"][:2] == [
-        {"path": "__main__.history", "nbytes": 1000 * MiB, "arrays": 4000},
-        {"path": "__main__.weights", "nbytes": 24 * MiB, "arrays": 24},
+    assert [(row["path"], row["nbytes"], row["arrays"]) for row in look.data["holders"][:2]] == [
+        ("__main__.history", 1000 * MiB, 4000),
+        ("__main__.weights", 24 * MiB, 24),
     ]
     assert look.pools[library.partition(".")[0]]["live_bytes"] >= GiB
     assert look.data["remainder"]["unheld_bytes"] < 16 * MiB
@@ -145,3 +145,72 @@ def test_idle_pinned_memory_is_named_and_freed(library, pin):
     assert list(first.caches.values()) == [64 * MiB]
     assert "unpinned 64.0 MiB" in first.advice
     assert second.caches == {}
+
+
+@pytest.mark.parametrize(
+    ("library", "new"),
+    [("cupy", "cupy.empty({}, 'u1')"), ("torch", "torch.empty({}, dtype=torch.uint8, device=0)")],
+)
+def test_a_split_block_comes_back_by_either_remedy(library, new):
+    large, small = new.format(GiB), new.format(2 * MiB)
+    code = f"{large}\nsmall = {small}\nlook()\ndel small\nlook()\nsmall = {small}\n{large}\nlook()"
+    split, dropped, reordered = looks(library, code)
+    assert "drop them, or make them before the large temporaries" in split.advice
+    assert split.freed == 0
+    assert min(dropped.freed, reordered.freed) >= GiB
+
+
+def test_dropping_a_cuda_graph_frees_its_private_pool():
+    code = """
+        x, graph = torch.ones(64 << 20, device="cuda"), torch.cuda.CUDAGraph()
+        ((x + 1) * 2).sum()
+        with torch.cuda.graph(graph):
+            y = ((x + 1) * 2).sum()
+        look()
+        del graph, y
+        look(), look()
+    """
+    first, second, last = looks("torch", code)
+    assert "drop each CUDAGraph" in first.advice
+    assert "torch.compiler.reset()" not in first.advice
+    assert second.freed >= first.caches["PyTorch's private pools"] >= 256 * MiB
+    assert "PyTorch's private pools" not in last.caches
+
+
+def test_resetting_the_compiler_frees_the_pool_of_its_cuda_graphs():
+    pytest.importorskip("triton")
+    code = """
+        layers = [torch.nn.Linear(1024, 1024, device="cuda") for _ in range(3)]
+        model = torch.compile(torch.nn.Sequential(*layers), mode="reduce-overhead")
+        with torch.no_grad():
+            for _ in range(3):
+                model(torch.ones(64 << 10, 1024, device="cuda"))
+        torch.cuda.synchronize()
+        del model, layers
+        memotable.reclaim()
+        look()
+        torch.compiler.reset()
+        look(), look()
+    """
+    first, second, last = looks("torch", code)
+    name = "the CUDA graphs of torch.compile"
+    assert "torch.compiler.reset()" in first.advice
+    assert second.freed >= first.caches[name] >= 256 * MiB
+    assert name not in last.caches
+
+
+@pytest.mark.parametrize("setting", ["PREALLOCATE=false", "ALLOCATOR=platform"])
+def test_each_setting_that_is_advised_shrinks_jaxs_pool(setting, monkeypatch):
+    def cached_bytes(look):
+        return look.pools.get("jax", {"cached_bytes": 0})["cached_bytes"]
+
+    code = "x = jax.numpy.zeros(1 << 20, 'u1').block_until_ready()\nlook()"
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.05")  # The card may be shared.
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_ALLOCATOR", raising=False)
+    (before,) = looks("jax", code)
+    assert setting in before.advice
+    monkeypatch.setenv(*f"XLA_PYTHON_CLIENT_{setting}".split("="))
+    (after,) = looks("jax", code)
+    assert cached_bytes(after) < cached_bytes(before) // 4
+    assert setting not in after.advice + after.text

@@ -139,8 +139,17 @@ def sample():
             for n, event in enumerate(history, 14)
         ],
         "holders": [
-            {"path": "train.total", "nbytes": 17 * GiB, "arrays": 3001},
-            {"path": "the plan cache", "nbytes": GiB, "arrays": 0},
+            {
+                "path": "train.total",
+                "nbytes": 17 * GiB,
+                "arrays": 3001,
+                "also_held_by": ["train.optimizer"],
+                "parts": [
+                    {"path": "train.total.first", "nbytes": 16 * GiB, "arrays": 3000},
+                    {"path": "train.total.last", "nbytes": GiB, "arrays": 1},
+                ],
+            },
+            {"path": "the plan cache", "nbytes": GiB, "arrays": 0, "parts": [], "also_held_by": []},
         ],
         "holder_details": [
             details("traceback", graph=16 * GiB),

@@ -5,7 +5,9 @@
    `unreached.py` then finds what no variable leads to. `views.py` describes NumPy's arrays.
 3. `allocations.py` merges the arrays that share memory.
 4. `grouping.py` picks the holder that each array counts under, and `totals.py` adds them up.
-5. `paths.py` spells the path to each holder, with one reference at a time from `steps.py`.
+   `members.py` opens a holder to its largest members. Both work on `tree.py`.
+5. `sharing.py` finds who else holds the same memory, from the walk's `references.py`.
+6. `paths.py` spells the path to each holder, with one reference at a time from `steps.py`.
 
 `addresses.py` has the vectorized sets and maps that keep the walk fast.
 """

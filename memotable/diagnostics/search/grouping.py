@@ -12,26 +12,21 @@ import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from types import FunctionType, TracebackType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from memotable.diagnostics.search import frames
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.paths import WRAPPER_PACKAGES
-from memotable.diagnostics.search.walk import ROOT, Walk
+from memotable.diagnostics.search.tree import Tree
+from memotable.diagnostics.search.walk import CALL_TYPES, ROOT, Walk
 from memotable.libraries import peek
 
 _MAX_SHORT_ITEMS = 8
 _CONTAINERS: tuple[Any, ...] = list, dict, tuple, deque, set, frozenset
-# A user drops these whole, so a holder is never a part of one.
-_INDIVISIBLE = (
-    threading.local,
-    BaseException,
-    TracebackType,
-    memoryview,
-    functools._lru_cache_wrapper,
-)
+_INDIVISIBLE = threading.local, memoryview, functools._lru_cache_wrapper
 
 
 class Attribution(NamedTuple):
@@ -47,56 +42,42 @@ class Grouping:
 
     def __init__(self, walk: Walk, arrays: Integers, namespaces: Collection[int]) -> None:
         self._walk, self._namespaces = walk, namespaces
-        # One more node is the parent of the roots and of itself, so that ROOT is an index too.
-        self._parents = np.append(np.array(walk.parents, np.intp), ROOT)
-        self._is_array = np.zeros(len(self._parents), bool)
-        self._is_array[arrays] = True
-        self._index_children()
+        self.tree = Tree(walk, arrays)
 
     def attribute(self, group_of: Callable[[int], int | None]) -> Attribution:
         """Find each array's holder. For a root with no name, `group_of` gives the holder."""
         visited, holders = self._choose_holders(group_of)
         if self._return_items_to_containers(visited):
-            self._index_children()
+            self.tree.index_children()
             _, holders = self._choose_holders(group_of)
-        holder = np.full(len(self._parents), ROOT)
+        holder = np.full(len(self.tree.parents), ROOT)
         holder[list(holders)] = list(holders.values())
-        saved = np.zeros(len(self._parents), bool)
+        saved = np.zeros(len(self.tree.parents), bool)
         saved[list(self._walk.saved)] = True
-        below_array = self._nearest_marked(self._is_array)[self._parents] != ROOT
+        below_array = self.tree.nearest_marked(self.tree.is_array)[self.tree.parents] != ROOT
         return Attribution(
-            holder[self._nearest_marked(holder != ROOT)],
-            self._nearest_marked(saved | (self._is_array & ~below_array)),
-            self._nearest_marked(saved) != ROOT,
+            holder[self.tree.nearest_marked(holder != ROOT)],
+            self.tree.nearest_marked(saved | (self.tree.is_array & ~below_array)),
+            self.tree.nearest_marked(saved) != ROOT,
         )
 
-    def _index_children(self) -> None:
-        on_path, above = self._is_array.copy(), self._parents
-        while not on_path[ancestors := above[on_path]].all():  # Each round doubles the reach.
-            on_path[ancestors] = True
-            above = above[above]
-        self._on_path = np.flatnonzero(on_path[:-1])
-        self._by_parent = self._on_path[self._parents[self._on_path].argsort(kind="stable")]
-        self._sorted_parents = self._parents[self._by_parent]
-
-    def _children(self, node: int) -> Integers:
-        low, high = self._sorted_parents.searchsorted([node, node + 1])
-        return self._by_parent[low:high]
-
-    def _nearest_marked(self, marked: Any) -> Integers:
-        """For each node on a path: itself if it is marked, or its nearest marked ancestor."""
-        nodes, links = self._on_path, np.full(len(marked), ROOT)
-        links[nodes] = np.where(marked[nodes], nodes, self._parents[nodes])
-        while (links[nodes] != (further := links[links[nodes]])).any():
-            links[nodes] = further
-        return links
+    def is_indivisible(self, node: int) -> bool:
+        """Whether a user drops this object whole, so that no holder or member is a part of it."""
+        obj = self._walk.nodes[node]
+        if self.tree.is_array[node] or peek.is_a(obj, _INDIVISIBLE) or self._walk.library_of(obj):
+            return True
+        if self._is_container(node) or peek.is_a(obj, (BaseException, *CALL_TYPES)):
+            return False
+        # Three objects of one class in a row are a linked list or a tree.
+        is_linked = any(True for link in self._links(node) for _ in self._links(link))
+        return is_linked or peek.class_package(type(obj)) in WRAPPER_PACKAGES
 
     def _choose_holders(
         self, group_of: Callable[[int], int | None]
     ) -> tuple[list[int], dict[int, int]]:
         """Descend from the roots. Returns the nodes visited, and the holder at each stop."""
         visited, settled, pending = [], {}, []
-        for root in self._children(ROOT).tolist():
+        for root in self.tree.children(ROOT).tolist():
             if (group := group_of(root)) is None:
                 pending.append((root, ROOT))
             else:
@@ -108,23 +89,21 @@ class Grouping:
             if is_settled:
                 settled[node] = candidate
             else:
-                pending += [(child, candidate) for child in self._children(node).tolist()]
+                pending += [(child, candidate) for child in self.tree.children(node).tolist()]
         return visited, settled
 
     def _visit(self, node: int, candidate: int) -> tuple[int, bool]:
         """The holder so far, and whether nothing further down can take its place."""
         obj, holder = self._walk.nodes[node], node if candidate == ROOT else candidate
-        if self._is_array[node] or peek.is_a(obj, _INDIVISIBLE) or self._walk.library_of(obj):
+        if self.is_indivisible(node):
             return holder, True
+        if type(obj) is TracebackType:  # Each variable of a failed call is a holder of its own.
+            return ROOT, False
         if self._is_container(node):
             base = next(cls for cls in _CONTAINERS if peek.is_a(obj, cls))
             if base.__len__(obj) > _MAX_SHORT_ITEMS:
                 return node, True
-            return holder, base is not dict and len(self._children(node)) > 1
-        # Three objects of one class in a row are a linked list or a tree.
-        is_linked = any(True for link in self._links(node) for _ in self._links(link))
-        if is_linked or peek.class_package(type(obj)) in WRAPPER_PACKAGES:
-            return holder, True
+            return holder, base is not dict and len(self.tree.children(node)) > 1
         return candidate, False
 
     def _is_container(self, node: int) -> bool:
@@ -136,15 +115,15 @@ class Grouping:
             return True
         above = self._walk.nodes[parent]
         if type(obj) is dict:
-            return not (peek.is_a(above, type) or obj is peek.instance_dict(above))
+            return not (peek.is_a(above, type) or obj is _variables_of(above))
         return not (type(above) is FunctionType and obj is above.__closure__)
 
     def _links(self, node: int) -> Iterator[int]:
         """The nodes of the same class that are this one's attributes."""
         nodes, cls = self._walk.nodes, type(self._walk.nodes[node])
-        for child in self._children(node).tolist() if cls is not dict else ():
+        for child in self.tree.children(node).tolist() if cls is not dict else ():
             is_table = type(nodes[child]) is dict and not self._is_container(child)
-            links = self._children(child).tolist() if is_table else [child]
+            links = self.tree.children(child).tolist() if is_table else [child]
             yield from (link for link in links if type(nodes[link]) is cls)
 
     def _return_items_to_containers(self, visited: list[int]) -> bool:
@@ -155,19 +134,18 @@ class Grouping:
         """
         nodes, changed = self._walk.nodes, False
         containers = set(filter(self._is_container, visited))
-        named = {id(nodes[n]): n for n in visited if self._parents[n] not in containers}
+        named = {id(nodes[n]): n for n in visited if self.tree.parents[n] not in containers}
         for container in sorted(containers):
-            items = self._children(container)
+            items = self.tree.children(container)
             shared = named.keys() & map(id, gc.get_referents(nodes[container]))
             alike = {
                 named[key] for key in shared if type(nodes[named[key]]) is type(nodes[items[0]])
             }
             if 0 < len(alike) <= len(items):
-                self._parents[list(alike - set(self._ancestors(container)))] = container
+                self.tree.parents[list(alike - set(self.tree.ancestors(container)))] = container
                 changed = True
         return changed
 
-    def _ancestors(self, node: int) -> Iterator[int]:
-        while node != ROOT:
-            yield node
-            node = int(self._parents[node])
+
+def _variables_of(obj: object) -> object:
+    return frames.namespace(obj) if type(obj) is FrameType else peek.instance_dict(obj)

@@ -39,7 +39,7 @@ WRAPPER_PACKAGES = ("pandas", "xarray")
 # A PyTorch module keeps its members in these dicts, and its user knows them as attributes.
 _TORCH_MODULE_DICT = re.compile(r"\._(?:modules|parameters|buffers)(?:\['(\w+)'\]|(?= |$))")
 # A path of several kinds gets the last in this list, which best says how to free the array.
-_KINDS_BY_PRIORITY = ("global", "local", "closure", "traceback", "notebook", "other", "cycle")
+_KINDS_BY_PRIORITY = ("global", "local", "closure", "notebook", "traceback", "other", "cycle")
 
 
 def describe(root: Root, nodes: list[int], walk: Walk, steps: Steps) -> tuple[str, str]:

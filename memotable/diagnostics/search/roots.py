@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from memotable.diagnostics.search import frames
 from memotable.libraries import peek
 
-_HISTORY_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
+HISTORY_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
 
 
 class Root(NamedTuple):
@@ -30,6 +30,7 @@ class Roots:
         self.ours: list[object] = []  # memotable's own globals. No path may pass through them.
         self.our_variables: list[object] = []
         self.labels: dict[int, Root] = {}
+        self.names: dict[int, list[Root]] = {}  # All the names of each of `values`, by its id.
         self._notebooks: dict[int, dict[str, Any]] = {}
 
         self._add_globals("__main__", peek.module_globals("__main__"))
@@ -45,7 +46,13 @@ class Roots:
             self._add_notebook(namespace)
         self._add_exceptions()
 
+    @property
+    def in_notebook(self) -> bool:
+        return bool(self._notebooks)
+
     def _add(self, value: object, root: Root) -> None:
+        if not root.is_namespace:
+            self.names.setdefault(id(value), []).append(root)
         if self.labels.setdefault(id(value), root) is root:
             (self.namespaces if root.is_namespace else self.values).append(value)
 
@@ -83,7 +90,7 @@ class Roots:
         for name, value in peek.items(namespace):
             if type(name) is not str:
                 continue
-            if _HISTORY_NAME.fullmatch(name):
+            if HISTORY_NAME.fullmatch(name):
                 history.append((name, value))
             else:
                 self._add(value, Root("global", peek.truncate(name)))

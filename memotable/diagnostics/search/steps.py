@@ -1,6 +1,7 @@
 """How one object refers to another, in Python's own notation."""
 
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType
@@ -44,11 +45,13 @@ class Steps:
 
     def variable(self, namespace: Any, child: object) -> str | None:
         """The name under which a dict of variables or attributes holds `child`."""
+        return next(self.variables(namespace, child), None)
+
+    def variables(self, namespace: Any, child: object) -> Iterator[str]:
         contents, positions = self._find(namespace, child)
         for at in positions:
             if at % 2 and type(contents[at - 1]) is str:
-                return peek.truncate(contents[at - 1])
-        return None
+                yield peek.truncate(contents[at - 1])
 
     def attribute(self, parent: object, child: object) -> str | None:
         """For example ".weights"."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,12 +38,19 @@ class Total:
             self.largest_bytes, self.largest_node = other.largest_bytes, other.largest_node
 
 
+class Weights(NamedTuple):
+    """What each node adds to its holder's total, by node."""
+
+    nbytes: Integers
+    arrays: Integers
+
+
 def totals_by_holder(
     allocations: Allocations,
     blamed_nodes: Integers,
     attribution: Attribution,
     segments: Sequence[Segment],
-) -> dict[int, Total]:
+) -> tuple[dict[int, Total], Weights]:
     """The totals by the holder's node. `blamed_nodes` has a node for each allocation, or -1."""
     # The allocations that have a holder, sorted so that the largest and nearest comes last.
     blamed = np.flatnonzero(blamed_nodes >= 0)
@@ -79,4 +86,7 @@ def totals_by_holder(
     graph, idle_bytes = by_row(sizes * attribution.in_graph[nodes]), by_row(sizes * idle)
     columns = by_row(sizes) + trapped, counts, graph, idle_bytes, trapped
     table = np.column_stack([holders, *columns, sizes[largest], nodes[largest]]).tolist()
-    return {holder: Total(*figures) for holder, *figures in table}
+    by_node = Weights(*np.zeros((2, len(attribution.holder)), np.intp))
+    np.add.at(by_node.nbytes, nodes, sizes)
+    np.add.at(by_node.arrays, np.append(distinct // max(len(blamed_nodes), 1), nodes[idle]), 1)
+    return {holder: Total(*figures) for holder, *figures in table}, by_node

@@ -14,7 +14,7 @@ from types import CellType
 import numpy as np
 
 from memotable.diagnostics.search.addresses import AddressSet, Objects, addresses, object_array
-from memotable.diagnostics.search.walk import CONTAINER, INNER, OURS, Walk
+from memotable.diagnostics.search.walk import BOUNDARY, CONTAINER, INNER, OURS, TRACEBACK, Walk
 from memotable.libraries import peek
 
 _BATCH_OBJECTS = 8192
@@ -68,7 +68,8 @@ def in_naming_order(walk: Walk, objects: Objects) -> Iterator[list[object]]:
         is_generic = np.isin(type_ids, _GENERIC_TYPE_IDS)
         walk.held_by_us += batch[traits & OURS != 0].tolist()
         left_out = traits & (OURS | INNER) != 0  # An inner part is held by its array's C code.
-        ranks.append(np.select([left_out, traits != CONTAINER, is_generic], [3, 2, 1], 0))
+        is_plain = traits & ~(TRACEBACK | BOUNDARY) == CONTAINER
+        ranks.append(np.select([left_out, ~is_plain, is_generic], [3, 2, 1], 0))
     rank = np.concatenate(ranks)
     for group in range(3):
         yield objects[rank == group].tolist()

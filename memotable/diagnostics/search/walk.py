@@ -11,6 +11,7 @@ from array import array
 from collections import deque
 from collections.abc import Collection, Sequence
 from itertools import chain
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from memotable.diagnostics.search.addresses import (
     addresses,
     object_array,
 )
+from memotable.diagnostics.search.references import References
 from memotable.libraries import peek
 from memotable.libraries.memory import LibraryMemory
 
@@ -33,12 +35,23 @@ ROOT = -1  # The parent of a node that starts a path.
 #   OWNER                   it may be one of the host objects that are searched for
 #   ARRAY, INNER, BORROWER  see `array_types`, `inner_types` and `borrower_types` in LibraryMemory
 #   OURS                    its class is memotable's
-CONTAINER, OWNER, ARRAY, INNER, BORROWER, OURS = (1 << bit for bit in range(6))
+#   TRACEBACK               it leads to a failed call's variables
+#   BOUNDARY                it has names of its own, so what refers to it is not another holder
+CONTAINER, OWNER, ARRAY, INNER, BORROWER, OURS, TRACEBACK, BOUNDARY = (1 << n for n in range(8))
+
+CALL_TYPES = TracebackType, FrameType
+_SHELL_CLASSES = (
+    ("IPython.core.interactiveshell", "InteractiveShell"),
+    ("IPython.core.interactiveshell", "ExecutionResult"),
+    ("IPython.core.displayhook", "DisplayHook"),
+    ("IPython.core.history", "HistoryManager"),
+)
 
 _HAVE_GC = 1 << 14
 _PARENTS_PER_BATCH = 2048  # Few enough that their children stay in the CPU's cache.
 _MAX_EAGER_ITEMS = 250_000  # A larger container could use up all the time, so it waits.
 _MIN_VECTORIZED_ITEMS = 48  # For fewer, as on a linked list, a Python loop beats NumPy.
+_MAX_ORDERED_TRACEBACKS = 64  # More are followed all at once, which is quicker.
 
 
 class OutOfTimeError(Exception):
@@ -63,6 +76,10 @@ class Walk:
         self.owner_nodes: dict[int, int] = {}  # By the owner's id.
         self.saved: set[int] = set()  # These nodes are kept by their parent's autograd graph.
         self.held_by_us: list[object] = []  # Reachable, but by no path that a user should see.
+        self.references = References()
+        self.boundaries: list[int] = []
+        # These are the parts of IPython that keep cells' outputs.
+        self.shell_types = [cls for name in _SHELL_CLASSES for cls in peek.imported_classes(*name)]
         self._library_types = [
             (library, trait, cls)
             for library in libraries
@@ -81,6 +98,7 @@ class Walk:
         self._library_by_type: dict[int, LibraryMemory] = {}  # By the id of an array's type.
         self._special: deque[tuple[int, int]] = deque()  # Nodes that `gc.get_referents` misreads.
         self._borrowers: list[int] = []
+        self._tracebacks: list[int] = []
         self._huge: list[int] = []
         self._new_arrays: dict[LibraryMemory, list[int]] = {library: [] for library in libraries}
         self._graph_nodes: dict[int, object] = {}
@@ -103,12 +121,14 @@ class Walk:
 
         `deeper_roots` count as one step away, and come before the children of `roots`. An optimizer
         and an autograd graph refer to a model's weights too, so they come after other objects.
-        Huge containers come last of all.
+        So do a failed call's frames, outermost first, which are thus blamed only for what nothing
+        else holds. Huge containers come last of all.
         """
         self._admit([roots, deeper_roots], [ROOT, ROOT])
         while (
             self._expand_batch()
             or self._expand_postponed(self._borrowers)
+            or self._expand_tracebacks()
             or self._expand_graphs()
             or self._expand_postponed(self._huge)
         ):
@@ -152,6 +172,10 @@ class Walk:
         # Our exceptions hold the user's frames, as any other does.
         if traits == CONTAINER and not issubclass(cls, BaseException):
             traits |= OURS * (peek.class_package(cls) == peek.PACKAGE)
+        traits |= TRACEBACK * (cls is TracebackType)
+        named = type, ModuleType, FrameType, *self.shell_types
+        if traits == CONTAINER and any(type.__subclasscheck__(base, cls) for base in named):
+            traits |= BOUNDARY
         self._classes.append(cls)
         self._traits.known[id(cls) >> 3] = traits
         return traits
@@ -169,18 +193,25 @@ class Walk:
         for done in range(0, total, AddressSet.MAX_BATCH):
             self.check_time()
             batch = object_array(remaining, min(total - done, AddressSet.MAX_BATCH))
-            new = self.seen.add_all(addresses(batch))
-            traits = self.traits_of(batch[new])
-            new, traits = new[traits != 0], traits[traits != 0]
-            first = len(self.nodes)
+            traits = self.traits_of(batch)
+            at = np.flatnonzero(traits)
+            batch, traits = batch[at], traits[at]
+            ids, their_parents = addresses(batch), numbers[ends.searchsorted(at + done, "right")]
+            followed = (traits & BOUNDARY == 0) & (their_parents != ROOT)
+            self.references.add_all(their_parents[followed], ids[followed])
+            new = self.seen.add_all(ids)
+            first, traits = len(self.nodes), traits[new]
             self.nodes += batch[new].tolist()
-            self.parents.frombytes(numbers[ends.searchsorted(new + done, "right")].tobytes())
+            self.parents.frombytes(their_parents[new].tobytes())
             notable = np.flatnonzero(traits > CONTAINER)
             self._examine((notable + first).tolist(), traits[notable].tolist())
 
     def _admit_few(self, children: Sequence[object], parent: int) -> None:
         for child in children:
-            if self.seen.add(id(child)) and (traits := self._traits_of_class(type(child))):
+            traits = self._traits_of_class(type(child))
+            if traits and not traits & BOUNDARY and parent != ROOT:
+                self.references.add(parent, id(child))
+            if traits and self.seen.add(id(child)):
                 self.nodes.append(child)
                 self.parents.append(parent)
                 if traits > CONTAINER:
@@ -200,7 +231,9 @@ class Walk:
                 for memory in library.memory_of(obj):
                     self.memory.append(node)
                     self.memory.extend(memory)
-            if traits & (ARRAY | BORROWER | OURS):
+            if traits & BOUNDARY:
+                self.boundaries.append(node)
+            if traits & (ARRAY | BORROWER | OURS | TRACEBACK):
                 self._special.append((node, traits))
 
     def _is_array(self, node: int) -> bool:
@@ -225,7 +258,7 @@ class Walk:
                 self.held_by_us.append(obj)
                 child_lists[node - start] = self._arrays_in(obj)
             else:
-                self._borrowers.append(node)
+                (self._tracebacks if traits & TRACEBACK else self._borrowers).append(node)
                 child_lists[node - start] = []
         self._admit(child_lists, range(start, stop))
         return stop > start
@@ -247,12 +280,22 @@ class Walk:
         self._admit([gc.get_referents(self.nodes[node]) for node in nodes], nodes)
         return bool(nodes)
 
+    def _expand_tracebacks(self) -> bool:
+        """Follow one traceback to its end before the next, such as that of its cause."""
+        if not 0 < len(self._tracebacks) <= _MAX_ORDERED_TRACEBACKS:
+            return self._expand_postponed(self._tracebacks)
+        newest = self._tracebacks[-1]
+        parent = self.parents[newest]
+        is_begun = parent != ROOT and type(self.nodes[parent]) is TracebackType
+        return self._expand_postponed([self._tracebacks.pop(-1 if is_begun else 0)])
+
     def _expand_graphs(self) -> bool:
         first = len(self.nodes)
         for library, nodes in list(self._new_arrays.items()):
             self._new_arrays[library] = []
             arrays = [self.nodes[node] for node in nodes]
-            for position, objects in library.saved_by_autograd(arrays, self._graph_nodes):
+            links = self.references.in_graphs
+            for position, objects in library.saved_by_autograd(arrays, self._graph_nodes, links):
                 before = len(self.nodes)
                 self._admit([objects], [nodes[position]])
                 self.saved.update(range(before, len(self.nodes)))

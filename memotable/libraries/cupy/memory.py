@@ -79,7 +79,7 @@ class CupyMemory(LibraryMemory):
         plans = LibraryCache(
             "CuPy's cuFFT plan cache",
             sum(nbytes for _, nbytes in areas),
-            "reclaim(caches=True) frees it, as does cupy.fft.config.get_plan_cache().clear()",
+            "reclaim(caches=True) frees it",
             [MemoryRange(device, start, nbytes) for start, nbytes in areas],
         )
         cached: Counter[tuple[int, int]] = Counter()

@@ -1,5 +1,6 @@
 """JAX's arrays, its pool and its compiled programs."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +15,6 @@ from memotable.libraries.memory import (
     Segment,
 )
 from memotable.libraries.modules import imported
-
-_POOL_REMEDY = (
-    "JAX never gives that back: start it with XLA_PYTHON_CLIENT_PREALLOCATE=false, or with "
-    "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
-)
 
 
 def ordinal_of(device: Any) -> int:
@@ -64,7 +60,7 @@ class JaxMemory(LibraryMemory):
         stats = (found and found.memory_stats()) or {}  # The platform allocator keeps none.
         live = stats.get("bytes_in_use", 0)
         total = max(stats.get("pool_bytes", 0), live)
-        return PoolUsage(live, total - live, _POOL_REMEDY) if total else None
+        return PoolUsage(live, total - live, _pool_remedy()) if total else None
 
     def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         found = _started_devices().get(device)
@@ -76,6 +72,17 @@ class JaxMemory(LibraryMemory):
     def clear_caches(self, device: int) -> None:
         if device in _started_devices():
             imported("jax").clear_caches()
+
+
+def _pool_remedy() -> str:
+    """The settings that would shrink the pool, less any that the environment has already."""
+    if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform":
+        # That allocator has no pool, so JAX has not seen the setting.
+        return "JAX never gives that back: its allocator was chosen too late, after JAX had started"
+    remedy = "JAX never gives that back: start it with XLA_PYTHON_CLIENT_ALLOCATOR=platform"
+    if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
+        return remedy
+    return f"{remedy}, or with XLA_PYTHON_CLIENT_PREALLOCATE=false to take only what it needs"
 
 
 def _shards(array: Any) -> Sequence[Any]:

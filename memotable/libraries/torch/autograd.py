@@ -1,6 +1,6 @@
 """Finding what PyTorch's autograd graphs keep alive, without running any hook."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from typing import Any
 
 from memotable.concurrency.interrupts import ignoring
@@ -36,9 +36,12 @@ class _NodeReader:
 
 
 def walk_graphs(
-    roots: Sequence[tuple[int, Any]], seen: dict[int, object]
+    roots: Sequence[tuple[int, Any]], seen: dict[int, object], links: MutableSequence[int]
 ) -> Iterator[tuple[int, Sequence[object]]]:
-    """For each label and `grad_fn`, batches of the nodes not yet `seen` and of what they saved."""
+    """For each label and `grad_fn`, batches of the nodes not yet `seen` and of what they saved.
+
+    `links` gets two ids for each reference: a node's, and that of its input or of what it saved.
+    """
     readers: dict[int, _NodeReader] = {}
 
     def reader_for(node: object) -> _NodeReader:
@@ -59,7 +62,10 @@ def walk_graphs(
                 if may_overflow_stack and len(seen) > _MAX_SAFE_DEPTH:
                     reader.metadata(node)[peek.PACKAGE] = inputs
                 pending += inputs
-                found += node, *reader.saved_by(node)
+                saved = [each for each in reader.saved_by(node) if each is not None]
+                found += node, *saved
+                for each in inputs + saved:
+                    links.extend((id(node), id(each)))
             if len(found) >= _BATCH_OBJECTS or not pending:
                 yield label, found
                 found = []

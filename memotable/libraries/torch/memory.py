@@ -5,7 +5,9 @@ import inspect
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from itertools import repeat
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -131,10 +133,12 @@ class TorchMemory(LibraryMemory):
         return None
 
     def saved_by_autograd(
-        self, arrays: Sequence[Any], seen: dict[int, object]
+        self, arrays: Sequence[Any], seen: dict[int, object], links: MutableSequence[int]
     ) -> Iterator[tuple[int, Sequence[object]]]:
         roots = [pair for pair in enumerate(map(self._grad_fn, arrays)) if pair[1] is not None]
-        return walk_graphs(roots, seen) if roots else iter(())
+        for position, node in roots:
+            links.extend((id(arrays[position]), id(node)))
+        return walk_graphs(roots, seen, links) if roots else iter(())
 
     def devices(self) -> list[int]:
         if (torch := started_torch()) is None:
@@ -153,12 +157,20 @@ class TorchMemory(LibraryMemory):
         segments = [each for each in _snapshot(torch) if each["device"] == device]
         shared = [each for each in segments if not any(each["segment_pool_id"])]
         private = [each for each in segments if any(each["segment_pool_id"])]
+        compiled = _pools_of_torch_compile() if private else set()
         plans = torch.backends.cuda.cufft_plan_cache[device].size
         caches = [
             _cublas_workspaces(torch, device, segments),
             LibraryCache(
+                "the CUDA graphs of torch.compile",
+                sum(_cached_bytes(s) for s in private if tuple(s["segment_pool_id"]) in compiled),
+                "drop the compiled model's outputs, call torch.compiler.reset(), then reclaim()",
+            ),
+            LibraryCache(
                 "PyTorch's private pools",
-                sum(map(_cached_bytes, private)),
+                sum(
+                    _cached_bytes(s) for s in private if tuple(s["segment_pool_id"]) not in compiled
+                ),
                 "drop each CUDAGraph and MemPool, and the tensors made in it; then reclaim()",
             ),
             LibraryCache(
@@ -217,6 +229,15 @@ def _snapshot(torch: Any) -> list[dict[str, Any]]:
     snapshot = torch.cuda.memory_snapshot
     brief = "include_traces" in inspect.signature(snapshot).parameters
     return list(snapshot(include_traces=False) if brief else snapshot())
+
+
+def _pools_of_torch_compile() -> set[tuple[int, ...]]:
+    """The ids of the pools of mode="reduce-overhead". Only the collector can list all threads'."""
+    kinds = peek.imported_classes("torch._inductor.cudagraph_trees", "CUDAGraphTreeManager")
+    if not kinds:
+        return set()
+    managers = list(peek.tracked_objects(lambda types: map(is_, types, repeat(kinds[0]))))
+    return {tuple(getattr(manager, "cuda_graphs_thread_pool", ())) for manager in managers}
 
 
 def _cached_bytes(segment: dict[str, Any]) -> int:

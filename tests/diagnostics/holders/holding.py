@@ -66,6 +66,10 @@ def totals(report):
     return {row["path"]: (row["nbytes"], row["arrays"]) for row in rows if "app." in row["path"]}
 
 
+def row_of(report, path):
+    return next(row for row in report.to_dict()["holders"] if row["path"] == path)
+
+
 def words(report):
     """The text, with its wrapping undone."""
     return " ".join(str(report).split())
@@ -73,11 +77,14 @@ def words(report):
 
 @contextlib.contextmanager
 def temporary_module(name):
+    previous = sys.modules.get(name)
     module = sys.modules[name] = types.ModuleType(name)
     try:
         yield module
     finally:
         del sys.modules[name]
+        if previous is not None:
+            sys.modules[name] = previous
         vars(module).clear()
 
 

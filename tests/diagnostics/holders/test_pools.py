@@ -4,6 +4,7 @@ These use each library's real classes where they work without a driver.
 """
 
 import logging
+import re
 import sys
 import threading
 import types
@@ -11,7 +12,7 @@ import weakref
 
 import numpy as np
 import pytest
-from holding import Box, totals, words
+from holding import Box, temporary_module, totals, words
 from support import KiB, MiB
 
 import memotable
@@ -139,7 +140,8 @@ def test_every_threads_fft_plans_are_named_and_dropped_on_request(table, cupy, m
     report = table.report()
     name = "CuPy's cuFFT plan cache"
     assert caches(report)[name] == 192 * MiB
-    assert report.to_dict()["holders"][0] == {"path": name, "nbytes": 192 * MiB, "arrays": 0}
+    row = {"path": name, "nbytes": 192 * MiB, "arrays": 0, "parts": [], "also_held_by": []}
+    assert report.to_dict()["holders"][0] == row
     assert "work_area" not in str(report)
     table.reclaim()
     assert [cache.get_curr_size() for cache in plans] == [1, 1]
@@ -275,6 +277,24 @@ def test_pytorchs_pool_is_split_and_its_cached_memory_is_blamed(app, table, torc
     assert "PyTorch pool: 12.0 KiB live, 448.0 MiB cached" in words(report)
 
 
+def test_the_pool_of_torch_compile_is_told_from_other_private_pools(table, cuda):
+    cuda.add(TERABYTE, 4 * KiB, cached=256 * MiB, pool=(0, 1))
+    cuda.add(2 * TERABYTE, 4 * KiB, cached=64 * MiB, pool=(0, 2))
+    with temporary_module("torch._inductor.cudagraph_trees") as trees:
+        trees.CUDAGraphTreeManager = type("CUDAGraphTreeManager", (), {})
+        trees.manager = trees.CUDAGraphTreeManager()
+        trees.manager.cuda_graphs_thread_pool = (0, 1)
+        lines = str(table.reclaim()).splitlines()
+    (compiled,) = (line for line in lines if "torch.compiler.reset()" in line)
+    assert "256.0 MiB is in the CUDA graphs of torch.compile" in compiled
+    assert any("64.0 MiB is in PyTorch's private pools: drop each" in line for line in lines)
+
+
+def test_reclaim_does_not_advise_itself_for_what_it_could_not_free(table, cuda):
+    cuda.add(TERABYTE, 4 * KiB, cached=64 * MiB)
+    assert "64.0 MiB cached; the library cannot give that back yet" in str(table.reclaim())
+
+
 def test_pytorchs_pinned_blocks_are_named_and_freed(table, cuda):
     cuda.pinned = 64 * MiB
     assert "64.0 MiB PyTorch's pinned blocks, pinned host memory" in words(table.report())
@@ -297,8 +317,28 @@ def test_jaxs_pool_and_compiled_programs(table, emulator, monkeypatch):
     emulator.framework.libraries = [jax_memory.JaxMemory()]
     assert pools(table) == {"jax": (MiB, 63 * MiB)}
     text = str(table.reclaim())
-    assert "XLA_PYTHON_CLIENT_PREALLOCATE=false" in text
     assert "JAX's compiled programs: reclaim(caches=True)" in text
     assert function._cache_size() == 1
     table.reclaim(caches=True)
     assert function._cache_size() == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "advised"),
+    [
+        ({}, {"PREALLOCATE=false", "ALLOCATOR=platform"}),
+        ({"PREALLOCATE": "true"}, {"PREALLOCATE=false", "ALLOCATOR=platform"}),
+        ({"PREALLOCATE": "false"}, {"ALLOCATOR=platform"}),
+        ({"PREALLOCATE": "0"}, {"ALLOCATOR=platform"}),
+        ({"ALLOCATOR": "platform"}, set()),
+    ],
+)
+def test_no_setting_of_jax_is_advised_twice(table, emulator, jax, monkeypatch, settings, advised):
+    stats = {"bytes_in_use": MiB, "pool_bytes": 64 * MiB}
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda device: stats)
+    emulator.framework.libraries = [jax_memory.JaxMemory()]
+    for name in "PREALLOCATE", "ALLOCATOR":
+        monkeypatch.setenv(f"XLA_PYTHON_CLIENT_{name}", settings.get(name, ""))
+    for text in str(table.reclaim()), words(table.report(holders=False)):
+        assert "JAX never gives that back" in text
+        assert set(re.findall(r"XLA_PYTHON_CLIENT_(\w+=\w+)", text)) == advised

@@ -7,21 +7,6 @@ import pytest
 from holding import run_script, strays_of_app, totals, words
 from support import KiB
 
-from memotable.libraries.jax import memory as jax_memory
-from memotable.libraries.torch import memory as torch_memory
-
-
-@pytest.fixture
-def torch(monkeypatch):
-    monkeypatch.setattr(torch_memory, "ordinal_of", lambda device: {"cpu": 0}.get(device.type))
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def jax(monkeypatch):
-    monkeypatch.setattr(jax_memory, "ordinal_of", lambda device: 0)
-    return pytest.importorskip("jax")
-
 
 def test_a_sum_of_losses_is_blamed_for_its_graph(app, torch, report):
     app.model = torch.nn.Sequential(torch.nn.Linear(16, 16, bias=False), torch.nn.Tanh())
@@ -36,7 +21,7 @@ def test_a_sum_of_losses_is_blamed_for_its_graph(app, torch, report):
         "app.model": (KiB, 1),
         "app.loss": (4, 1),
     }
-    assert "app.total 3.8 MiB of it is in an autograd graph: keep tensor.detach()" in words(result)
+    assert "3.8 MiB of it is in an autograd graph: keep tensor.detach()" in words(result)
     assert strays_of_app()[0].holder.path == "<Tensor> in the autograd graph of app.total"
     app.total.backward()
     assert totals(report())["app.total"] == (4, 1)

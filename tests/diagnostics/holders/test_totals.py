@@ -14,23 +14,13 @@ import memotable
 from memotable.diagnostics import holders
 
 
-@pytest.fixture
-def new(emulator):
-    def new(kibibytes=1, count=None):
-        if count is not None:
-            return [new(kibibytes) for _ in range(count)]
-        return memotable.upload(np.empty(kibibytes * KiB, np.uint8), backend=emulator)
-
-    return new
-
-
 def test_a_list_of_small_arrays_comes_before_larger_weights(app, new, report):
     app.weights = {f"layer{n}": array for n, array in enumerate(new(64, 24))}
     app.history = new(16, 4000)
     result = report()
-    assert result.to_dict()["holders"][:2] == [
-        {"path": "app.history", "nbytes": 4000 * 16 * KiB, "arrays": 4000},
-        {"path": "app.weights", "nbytes": 24 * 64 * KiB, "arrays": 24},
+    assert list(totals(result).items()) == [
+        ("app.history", (4000 * 16 * KiB, 4000)),
+        ("app.weights", (24 * 64 * KiB, 24)),
     ]
     assert "holder 62.5 MiB 4,000 app.history 1.5 MiB 24 app.weights" in words(result)
     for form in str(result), result.to_html():
@@ -110,20 +100,11 @@ def test_host_arrays_are_blamed_for_their_idle_entries(app, emulator):
     assert "in idle entries for these host arrays: reclaim(evict=True)" in words(result)
 
 
-def test_an_exception_and_garbage_are_each_one_row(app, new, report, no_gc):
-    def step():
-        first, second = new(8), new(8)
-        raise ValueError(len(first) + len(second))
-
-    try:
-        step()
-    except ValueError as error:
-        app.error = error
+def test_garbage_is_one_row(app, new, report, no_gc):
     for _ in range(12):
         abandon(new(4))
     text = words(report())
     assert "48.0 KiB 12 <Box> in an unreachable cycle it is garbage: reclaim()" in text
-    assert "16.0 KiB 2 app.error a saved exception keeps its frames' variables, such as " in text
 
 
 def test_a_notebooks_outputs_are_one_row(tmp_path, monkeypatch):
@@ -137,7 +118,7 @@ def test_a_notebooks_outputs_are_one_row(tmp_path, monkeypatch):
         for cell in ["import memotable, numpy", *cells, "print(memotable.report())"]:
             shell.run_cell(cell, store_history=True).raise_error()
     """)
-    assert "5.0 KiB 5 Out the notebook keeps each cell's output: %reset -f out" in words(output)
+    assert "5.0 KiB 5 Out the notebook keeps each cell's output: run %reset -f out" in words(output)
 
 
 def test_the_last_line_accounts_for_the_rest(app, new, emulator, report, monkeypatch):
