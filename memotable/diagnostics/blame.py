@@ -38,13 +38,19 @@ def blame(found: SearchResult, inventory: Inventory, devices: Sequence[Record]) 
 def _array_rows(found: SearchResult) -> Iterator[_Row]:
     for row in found.rows:
         total, kind = row.total, row.largest.kind
-        members = [_sized(*part) for part in row.parts]
+        members = [_sized(*part) for part in row.contents.parts]
         parts = {"graph": total.graph, "trapped": total.trapped, "idle": total.idle}
-        remedy = remedy_for(kind, row.path, row.also_held_by, found.in_notebook)
+        remedy = remedy_for(kind, row.path, row.contents.also_held_by, found.in_notebook)
         yield (
             _sized(row.path, total.nbytes, total.arrays)
-            | {"parts": members, "also_held_by": row.also_held_by},
-            {"kind": kind, "example": row.largest.path, "parts": parts, "remedy": remedy},
+            | {"parts": members, "also_held_by": row.contents.also_held_by},
+            {
+                "kind": kind,
+                "example": row.largest.path,
+                "parts": parts,
+                "remedy": remedy,
+                "unshared_parts": row.contents.unshared_parts,
+            },
         )
 
 
@@ -62,5 +68,11 @@ def _cache_rows(inventory: Inventory) -> Iterator[_Row]:
         parts = {"graph": 0, "trapped": 0, "idle": 0}
         yield (
             _sized(name, nbytes, 0) | {"parts": [], "also_held_by": []},
-            {"kind": "cache", "example": None, "parts": parts, "remedy": remedy},
+            {
+                "kind": "cache",
+                "example": None,
+                "parts": parts,
+                "remedy": remedy,
+                "unshared_parts": [],
+            },
         )

@@ -15,8 +15,9 @@ from memotable.diagnostics import collector
 from memotable.diagnostics.search import paths
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.allocations import Allocations, KnownBlock
-from memotable.diagnostics.search.grouping import Attribution, Grouping
+from memotable.diagnostics.search.grouping import Grouping
 from memotable.diagnostics.search.members import Members
+from memotable.diagnostics.search.opening import Contents, Opener
 from memotable.diagnostics.search.roots import Root, Roots
 from memotable.diagnostics.search.sharing import Sharing
 from memotable.diagnostics.search.steps import Steps
@@ -74,8 +75,7 @@ class HolderRow:
     path: str
     total: Total
     largest: Holder  # The holder of its largest array.
-    parts: list[tuple[str, int, int]] = field(default_factory=list)  # Path, bytes and arrays.
-    also_held_by: list[str] = field(default_factory=list)
+    contents: Contents = field(default_factory=Contents)
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,6 @@ class SearchResult:
     in_notebook: bool = False
     complete: bool = False
     seconds: float = 0.0
-
-
-_Opened = list[tuple[HolderRow, list[int]]]  # Each row with the nodes that it stands for.
 
 
 def find_holders(question: HolderQuery, seconds: float = 5.0) -> SearchResult:
@@ -181,15 +178,17 @@ class _Search:
         nodes_by_path = self._name_totals(totals, found, deadline)
         # What no variable leads to is grouped by class, and has no members that could be named.
         opened = [
-            (row, nodes)
+            (row.path, nodes, row.contents)
             for row in found.rows[:_MAX_OPENED]
             if (nodes := nodes_by_path[row.path])[0] < self._first_held_by_c
         ]
         if opened:
             members = Members(walk, grouping, attribution, weights, totals)
-            self._add_parts(opened, members, deadline)
-            users = _users_of_allocations(allocations, blamed_nodes, attribution)
-            found.complete &= self._add_other_holders(opened, roots, users, deadline)
+            sharing = Sharing(walk, roots, self._steps, lambda n: self._spell(n).path, deadline)
+            opener = Opener(members, sharing, allocations, blamed_nodes, attribution)
+            found.complete &= opener.open(
+                opened, lambda node: self._name(node).path, _MIN_NAMED, deadline
+            )
 
     def _explore_from(self, roots: Roots) -> None:
         walk = self._walk
@@ -292,30 +291,6 @@ class _Search:
         ]
         return nodes
 
-    def _add_parts(self, opened: _Opened, members: Members, deadline: float) -> None:
-        for rank, (row, nodes) in enumerate(opened):
-            if rank < _MIN_NAMED or time.monotonic() < deadline:
-                parts = [
-                    (self._name(m.node).path, m.nbytes, m.arrays) for m in members.largest(nodes)
-                ]
-                row.parts = [part for part in parts if part[0] != row.path]
-
-    def _add_other_holders(
-        self, opened: _Opened, roots: Roots, users: tuple[Integers, Integers], deadline: float
-    ) -> bool:
-        """Returns whether there was time for the largest holders."""
-        if time.monotonic() >= deadline:
-            return False
-        arrays, holders = users
-        sharing = Sharing(self._walk, roots, self._steps, lambda n: self._spell(n).path, deadline)
-        for rank, (row, nodes) in enumerate(opened):
-            try:
-                others = sharing.other_holders(nodes[0], arrays[np.isin(holders, nodes)])
-            except OutOfTimeError:
-                return rank >= _MIN_NAMED
-            row.also_held_by = [path for path in others if path != row.path]
-        return True
-
     def _group_of(self, root: int) -> int | None:
         """For a root that no variable leads to, the first such root of its class. Else None."""
         if root < self._first_held_by_c:
@@ -339,15 +314,6 @@ class _Search:
         if node >= self._first_held_by_c:
             return Root("other", name, " held by the interpreter or an extension")
         return self._labels[id(self._walk.nodes[node])]
-
-
-def _users_of_allocations(
-    allocations: Allocations, blamed_nodes: Integers, attribution: Attribution
-) -> tuple[Integers, Integers]:
-    """Every array's node, and the holder that its memory is counted under."""
-    blamed = blamed_nodes[blamed_nodes >= 0]
-    counted_at = np.append(blamed_nodes[allocations.of_arrays], blamed)
-    return np.append(allocations.array_nodes, blamed), attribution.holder[counted_at]
 
 
 def _largest_first(item: tuple[object, Total]) -> tuple[int, int]:

@@ -33,9 +33,9 @@ def _holder_lines(data: Record) -> Iterator[str]:
     given = set()
     for row, details in largest[:_MAX_HOLDERS]:
         size, arrays = format_size(row["nbytes"]), count(row["arrays"], "array")
-        notes = [*summary.holder_facts(row), *summary.holder_advice(details)]
+        notes = [*summary.holder_facts(row, details), *summary.holder_advice(details)]
         if not details["remedy"] and details["kind"] != "cycle":
-            notes.append(f"let go of {_what_to_drop(row)}, and reclaim() again")
+            notes.append(f"let go of {_what_to_drop(row, details)}, and reclaim() again")
         advice = "; ".join(note for note in notes if note not in given)
         if details["kind"] == "traceback":  # A failed call's variables share one remedy.
             given.add(details["remedy"])
@@ -46,9 +46,10 @@ def _holder_lines(data: Record) -> Iterator[str]:
         yield f"{format_size(unheld)} is live, but has no holder that Python can see"
 
 
-def _what_to_drop(row: Record) -> str:
+def _what_to_drop(row: Record, details: Record) -> str:
     if row["also_held_by"]:
-        return "all of them"
+        is_free = any(p["path"] in details["unshared_parts"] for p in summary.notable_parts(row))
+        return "that member, or of all these holders" if is_free else "all of them"
     return "that member or the whole" if summary.notable_parts(row) else "it"
 
 

@@ -23,10 +23,12 @@ def remedy_for(kind: str, path: str, also_held_by: Sequence[str], in_notebook: b
         own = _for_traceback(path, in_notebook)
     elif kind == "notebook" and _OUTPUT.search(path):
         own = _FORGET_OUTPUTS
-    steps = [own or ("let go of all of them" if also_held_by else "")]
+    steps = [own or ("to free it all, let go of each" if also_held_by else "")]
     for other in also_held_by:
         if _IN_TRACEBACK in other:
             steps.append(_for_traceback(other, in_notebook))
+        elif other.startswith("sys.last_"):
+            steps.append(_for_traceback(_IN_TRACEBACK + other, in_notebook))
         elif other == "Out":
             steps.append(_FORGET_OUTPUTS)
     return "; ".join(dict.fromkeys(steps)) if own or len(steps) > 1 else None

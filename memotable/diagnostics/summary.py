@@ -125,11 +125,12 @@ def notable_parts(row: Record) -> list[Record]:
     ]
 
 
-def holder_facts(row: Record) -> Iterator[str]:
+def holder_facts(row: Record, details: Record) -> Iterator[str]:
     """Where in a holder the memory is, and who else has it."""
     for part in notable_parts(row):
         amount = "all" if part["nbytes"] == row["nbytes"] else format_size(part["nbytes"])
-        yield f"{amount} of it is in {part['path']} ({count(part['arrays'], 'array')})"
+        alone = ", which can be freed alone" * (part["path"] in details["unshared_parts"])
+        yield f"{amount} of it is in {part['path']} ({count(part['arrays'], 'array')}){alone}"
     if others := row["also_held_by"]:
         rest = len(others) - _MAX_OTHER_HOLDERS
         names = "; ".join(others[:_MAX_OTHER_HOLDERS]) + f"; and {rest:,} more" * (rest > 0)
@@ -153,7 +154,7 @@ def noted_holder_rows(data: Record, shown: int) -> Iterator[tuple[Record, Record
     """`holder_rows` with their notes. A failed call's variables share a remedy, given once."""
     given = set()
     for row, details in holder_rows(data, shown):
-        notes = [*holder_facts(row), *holder_advice(details)]
+        notes = [*holder_facts(row, details), *holder_advice(details)]
         yield row, details, [note for note in notes if note not in given]
         if details["kind"] == "traceback":
             given.add(details["remedy"])

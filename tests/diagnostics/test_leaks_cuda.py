@@ -214,3 +214,14 @@ def test_each_setting_that_is_advised_shrinks_jaxs_pool(setting, monkeypatch):
     (after,) = looks("jax", code)
     assert cached_bytes(after) < cached_bytes(before) // 4
     assert setting not in after.advice + after.text
+
+
+def test_pytorchs_fft_plans_are_named_and_dropped_on_request():
+    code = """
+        torch.fft.fft(torch.ones(1 << 20, dtype=torch.complex64, device="cuda"))
+        torch.cuda.synchronize()
+        look(caches=True), look()
+    """
+    first, last = looks("torch", code)
+    assert "PyTorch's cuFFT plan cache" in first.caches
+    assert "PyTorch's cuFFT plan cache" not in last.caches

@@ -66,7 +66,8 @@ def entry(shape, state, hits, site, *holders):
 
 def details(kind, graph=0):
     parts = {"graph": graph, "trapped": 0, "idle": 0}
-    return {"kind": kind, "example": "x in a local of step()", "parts": parts, "remedy": None}
+    row = {"kind": kind, "example": "x in a local of step()", "parts": parts, "remedy": None}
+    return row | {"unshared_parts": []}
 
 
 def cache(name, device, nbytes, estimated):

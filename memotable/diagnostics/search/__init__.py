@@ -7,6 +7,7 @@
 4. `grouping.py` picks the holder that each array counts under, and `totals.py` adds them up.
    `members.py` opens a holder to its largest members. Both work on `tree.py`.
 5. `sharing.py` finds who else holds the same memory, from the walk's `references.py`.
+   `opening.py` asks it and `members.py` about each of the largest holders.
 6. `paths.py` spells the path to each holder, with one reference at a time from `steps.py`.
 
 `addresses.py` has the vectorized sets and maps that keep the walk fast.

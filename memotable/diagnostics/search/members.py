@@ -10,6 +10,7 @@ from types import CellType
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memotable.diagnostics.search.addresses import Integers
 from memotable.diagnostics.search.grouping import Attribution, Grouping
@@ -19,6 +20,7 @@ from memotable.libraries import peek
 
 MAX_MEMBERS = 8
 _MAX_OPENED = 200  # Objects opened for one holder.
+_MAX_ATTRIBUTES = 1000  # A larger dict is no PyTorch module's, and is not read.
 _TORCH_MODULE_DICTS = "_modules", "_parameters", "_buffers"
 
 
@@ -74,6 +76,13 @@ class Members:
             Member(n, int(self._nbytes[n]), int(self._arrays[n])) for n in members[:MAX_MEMBERS]
         ]
 
+    def contains(self, member: int, nodes: Integers) -> NDArray[np.bool_]:
+        """For each array's node, whether it is counted in this member."""
+        marked = self._is_cut.copy()
+        marked[member] = True
+        inside: NDArray[np.bool_] = self._tree.nearest_marked(marked)[nodes] == member
+        return inside
+
     def _heaviest(self, nodes: Integers) -> list[int]:
         nodes = nodes[self._nbytes[nodes] > 0]
         order = (-self._nbytes[nodes]).argsort(kind="stable")
@@ -97,8 +106,10 @@ class Members:
         if not peek.is_a(obj, dict) or parent == ROOT:
             return False
         above = self._walk.nodes[parent]
-        table = above if type(above) is dict else peek.instance_dict(above) or {}
-        return obj is table or any(
+        table = above if type(above) is dict else peek.instance_dict(above)
+        if table is None or obj is table or dict.__len__(table) > _MAX_ATTRIBUTES:
+            return obj is table
+        return any(
             value is obj and type(name) is str and name in _TORCH_MODULE_DICTS
             for name, value in peek.items(table)
         )

@@ -114,7 +114,8 @@ class Roots:
                 error = error[1]
             if error is not None:
                 name = f"<{peek.class_name(type(error))} being handled>"
-                self._add(error, Root("traceback", name))
+                self._add(error, root := Root("traceback", name))
+                self.labels[id(error)] = root  # Deleting its name in `except` would free nothing.
 
 
 def _top_frames() -> list[FrameType]:

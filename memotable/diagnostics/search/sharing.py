@@ -39,16 +39,28 @@ class Sharing:
         self._walk, self._roots, self._steps, self._name = walk, roots, steps, name
         self._deadline = deadline
         self._addresses = addresses_of(walk.nodes)
-        self._referrers = Referrers(walk.references, self._addresses)
         self._variables = np.sort(np.fromiter(roots.names, np.intp))
         ends = self._addresses[walk.boundaries], addresses_of(roots.namespaces)
         self._boundaries = np.sort(np.concatenate(ends))
 
-    def other_holders(self, holder: int, arrays: Integers) -> list[str]:
-        """The paths of all that reach `arrays`, other than by the holder's own path."""
+    def check_time(self) -> None:
+        if time.monotonic() >= self._deadline:
+            raise OutOfTimeError
+
+    @functools.cached_property
+    def _referrers(self) -> Referrers:
+        return Referrers(self._walk.references, self._addresses)
+
+    def other_holders(self, holder: int, arrays: Integers, whole_path: bool = True) -> list[str]:
+        """The paths of all that reach `arrays`, other than by the holder's own path.
+
+        With `whole_path`, whatever has an object on that path counts too.
+        """
+        self.check_time()
         path = self._walk.path_to(holder)
         own = self._addresses[path].tolist()
-        references, variables = self._trace(own, self._addresses[arrays])
+        starts = self._starts(path) if whole_path else [len(path) - 1]
+        references, variables = self._trace(own, starts, self._addresses[arrays])
         names = [*self._name_variables(variables, own[0]), *self._name_references(references, path)]
         root = self._roots.labels[own[0]]
         is_own = {self._name(path[:end]) for end in (1, 2, len(path))}
@@ -56,22 +68,32 @@ class Sharing:
             is_own.add(_OUTPUTS)
         return [name for name in dict.fromkeys(names) if name not in is_own]
 
-    def _trace(self, own: list[int], arrays: Integers) -> tuple[list[tuple[int, int]], list[int]]:
+    def _starts(self, path: list[int]) -> list[int]:
+        """The positions of the objects on a path that a user may let go of, innermost first."""
+        is_open = ~_contains(self._boundaries, self._addresses[path])
+        starts = list(takewhile(is_open.__getitem__, reversed(range(len(path)))))
+        # A failed call's variable goes with the exception, if the program itself has saved that.
+        errors = [at for at, n in enumerate(path) if peek.is_a(self._walk.nodes[n], BaseException)]
+        if errors and self._roots.labels[int(self._addresses[path[0]])].kind != "traceback":
+            starts += takewhile(is_open.__getitem__, range(errors[-1], -1, -1))
+        return starts
+
+    def _trace(
+        self, own: list[int], starts: list[int], arrays: Integers
+    ) -> tuple[list[tuple[int, int]], list[int]]:
         """The references at which the trace ends, and the variables' values that it passes.
 
-        It starts again from each object on the holder's own path, innermost first. So a reference
-        back to an object from one of its own attributes is not taken for another holder.
+        It starts again at each of `starts`, which are positions in the holder's own path. So a
+        reference back to an object from one of its own attributes is not taken for another holder.
         """
         self._referrers.restart()
         references: dict[tuple[int, int], None] = {}
         variables: list[int] = []
-        below_boundary = ~_contains(self._boundaries, np.array(own))
-        for at in takewhile(below_boundary.__getitem__, reversed(range(len(own)))):
+        for at in starts:
             above, frontier = np.sort(np.array(own[:at], np.intp)), np.append(arrays, own[at])
             arrays = arrays[:0]
             while len(frontier):
-                if time.monotonic() >= self._deadline:
-                    raise OutOfTimeError
+                self.check_time()
                 variables += frontier[_contains(self._variables, frontier)].tolist()
                 sources, targets = self._referrers.take(frontier)
                 ends = _contains(self._boundaries, sources) | _contains(above, sources)

@@ -68,6 +68,19 @@ def test_a_saved_traceback_is_listed_once_and_takes_nothing_from_a_variable(app,
     assert others(result, path) == ["weights in a local of step(), in the traceback of app.error"]
 
 
+def test_all_that_have_saved_an_exception_are_listed(app, new, report):
+    def step(batch):
+        raise ValueError
+
+    try:
+        step(new())
+    except ValueError as error:
+        app.error, app.log = error, [{"error": error}]
+    assert others(report(), "batch in a local of step(), in the traceback of app.error") == [
+        "app.log"
+    ]
+
+
 def test_all_that_outlive_a_model_are_named_at_once(app, torch, report):
     model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3)))
     app.optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -72,6 +72,19 @@ def test_letting_go_of_several_holders(app, new, table):
     assert is_all_back(table)
 
 
+@pytest.mark.parametrize("shared", [0, 3])
+def test_letting_go_of_a_member_that_the_other_holders_lack(app, new, table, shared):
+    app.layers = [Box(new(count=1)) for _ in range(10)]
+    app.layers[3].value = new(KiB, 32)
+    app.optimizer = [[[[list(app.layers[shared].value)]]]]
+    text = advice(table)
+    assert "by app.optimizer" in text
+    assert ("(32 arrays), which can be freed alone" in text) == (shared != 3)
+    assert ("let go of that member" in text) == (shared != 3)
+    del app.layers[3].value
+    assert table.reclaim().freed_bytes == SIZE * (shared != 3)
+
+
 def test_collecting_garbage(new, table, no_gc):
     abandon(new(32 * KiB))
     assert "it is garbage: reclaim() would free it" in words(table.report())
@@ -126,8 +139,10 @@ def test_letting_go_of_a_list_of_exceptions(app, new, table):
 def test_leaving_the_except_block(new, table):
     try:
         train(new)
-    except RuntimeError:
+    except RuntimeError as error:
         text = advice(table)
+        del error
+        assert not is_all_back(table)
     assert "24.0 MiB is held by hidden in a local of forward()" in text
     assert "go when the except block ends" in text
     assert is_all_back(table)
@@ -192,6 +207,6 @@ def test_the_remedies_in_a_notebook(tmp_path, monkeypatch):
         follow([train, "train(new())"], "batch in a local of train()")
         follow(["new()", "new()"], "Out (2 arrays): the notebook")
         shared = "x (1 array): also held, in whole or in part, by "
-        follow(["x = new()", "x"], shared + "Out; let go", "del x")
+        follow(["x = new()", "x"], shared + "Out; to free", "del x")
         follow(["x = new()", "train(x)"], shared + "batch in a local of train()", "del x")
     """)

@@ -13,6 +13,7 @@ import pytest
 from holding import (
     Box,
     abandon,
+    row_of,
     run_script,
 )
 
@@ -62,6 +63,34 @@ def test_runs_no_user_code(app, arrays, no_gc):
         del sys.modules["lazy_example"]
     assert [holder.kind for holder in found] == ["global", "cycle"]
     assert found[0].path.endswith("[<Key>][0]")
+
+
+def test_opening_a_holder_runs_no_user_code_and_keeps_nothing_alive(app, new, report, no_gc):
+    calls = []
+
+    def spying(base, *extra):
+        def spy(name):
+            return lambda *arguments: calls.append(name) or getattr(base, name)(*arguments)
+
+        return {name: spy(name) for name in ("__repr__", "__eq__", "__getattribute__", *extra)}
+
+    meta = type("Meta", (type,), spying(type, "__hash__", "__subclasscheck__"))
+    mapping = meta("Map", (dict,), spying(dict, "__iter__", "__len__", "items", "get"))
+    thing = meta("Thing", (), spying(object))
+    app.layers = [thing() for _ in range(10)]
+    for layer in app.layers:
+        layer.__dict__ = mapping(_modules=mapping(w=new()))
+    del layer
+    app.layers[0].log = mapping(k=new(64))
+    app.other = thing()
+    app.other.layers = mapping(all=app.layers)
+    array = weakref.ref(app.layers[0].log["k"])
+    calls.clear()
+    row = row_of(report(), "app.layers")
+    assert calls == []
+    assert (row["parts"][0]["nbytes"], row["also_held_by"]) == (64 << 10, ["app.other"])
+    del app.layers, app.other
+    assert array() is None
 
 
 @pytest.mark.whole_heap
