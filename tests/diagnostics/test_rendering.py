@@ -66,7 +66,8 @@ def entry(shape, state, hits, site, *holders):
 
 def details(kind, graph=0):
     parts = {"graph": graph, "trapped": 0, "idle": 0}
-    return {"kind": kind, "example": "x in a local of step()", "parts": parts, "remedy": None}
+    row = {"kind": kind, "example": "x in a local of step()", "parts": parts, "remedy": None}
+    return row | {"unshared_parts": []}
 
 
 def cache(name, device, nbytes, estimated):
@@ -139,8 +140,17 @@ def sample():
             for n, event in enumerate(history, 14)
         ],
         "holders": [
-            {"path": "train.total", "nbytes": 17 * GiB, "arrays": 3001},
-            {"path": "the plan cache", "nbytes": GiB, "arrays": 0},
+            {
+                "path": "train.total",
+                "nbytes": 17 * GiB,
+                "arrays": 3001,
+                "also_held_by": ["train.optimizer"],
+                "parts": [
+                    {"path": "train.total.first", "nbytes": 16 * GiB, "arrays": 3000},
+                    {"path": "train.total.last", "nbytes": GiB, "arrays": 1},
+                ],
+            },
+            {"path": "the plan cache", "nbytes": GiB, "arrays": 0, "parts": [], "also_held_by": []},
         ],
         "holder_details": [
             details("traceback", graph=16 * GiB),
