@@ -5,7 +5,8 @@ SETUP = VENV="$(VENV)" $(PYTHON) scripts/setup_venv.py
 RUN = "$(VENV)/bin/python" -m
 SWEEPS = tests/concurrency/test_interrupts.py tests/concurrency/test_nested_calls.py \
 	tests/cache/test_faults.py tests/cache/test_reentry.py tests/cache/test_model.py \
-	tests/libraries/torch/test_torch_hook.py tests/libraries/jax/test_jax_hook.py
+	tests/libraries/torch/test_torch_hook.py tests/libraries/jax/test_jax_hook.py \
+	tests/run/test_listener.py
 
 .PHONY: demo test test-sweeps test-install test-kernels soak check-native lint bench gallery gallery-suites
 .NOTPARALLEL:

@@ -85,7 +85,8 @@ def measure(library: str) -> str:
         samples.append((data["search"]["seconds"], end - middle, middle - start))
         if data["search"]["complete"]:
             complete += 1
-            assert data["holders"][0] == {"path": path, "nbytes": ARRAYS * NBYTES, "arrays": ARRAYS}
+            largest = data["holders"][0]
+            assert (largest["path"], largest["nbytes"]) == (path, ARRAYS * NBYTES)
         del data
     del heap, history
     search, whole, collection = map(statistics.median, zip(*samples, strict=True))

@@ -2,6 +2,8 @@
 
 The public interface is the names below, and the modules `resources`, `testing`, `torch`, `jax` and
 `dask`.
+
+PYTEST_DONT_REWRITE: pytest would rewrite this package's asserts, since it comes with a plugin.
 """
 
 import os
