@@ -506,7 +506,7 @@ def _reclaim(
     def explain() -> list[str]:
         from memotable.diagnostics.leftovers import explain_leftovers
 
-        return explain_leftovers(backends, result.device)
+        return explain_leftovers(backends, result.device, caches)
 
     return passes.explained(result, explain)
 

@@ -29,6 +29,7 @@ LAYERS = [
     {"diagnostics"},
     {"api"},
     {"remote"},
+    {"pressure"},
     {"hook"},
     {"plugins"},
     {"torch", "jax", "notebook", "resources", "testing"},

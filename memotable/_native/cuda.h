@@ -17,6 +17,11 @@ enum { RELAXED_CAPTURE = 2, EVENT_DISABLE_TIMING = 2 };
     X(cuCtxPushCurrent_v2, void *context)                                                          \
     X(cuCtxSetCurrent, void *context)                                                              \
     X(cuDeviceGetAttribute, int *value, int attribute, int device)                                 \
+    X(cuDeviceGetCount, int *count)                                                                \
+    X(cuDeviceGetUuid_v2, char *uuid, int device)                                                  \
+    X(cuDevicePrimaryCtxGetState, int device, unsigned *flags, int *is_active)                     \
+    X(cuDevicePrimaryCtxRelease_v2, int device)                                                    \
+    X(cuDevicePrimaryCtxRetain, void **context, int device)                                        \
     X(cuEventCreate, void **event, unsigned flags)                                                 \
     X(cuEventQuery, void *event)                                                                   \
     X(cuEventRecord, void *event, void *stream)                                                    \

@@ -173,8 +173,62 @@ class Listing:
 def idle_freed_bytes(device: int, /) -> int:
     """The size of all the blocks that the interposer has ever freed on a device."""
 
+def free_idle(device: int, nbytes: int, /) -> int:
+    """Free that many bytes of idle blocks, and return how many more could be."""
+
 def start_pin_search(start: int, stop: int, pool_size: int, /) -> Callable[[], int]:
     """As `find_pinned`, on a worker. The result waits for the answer, on one thread at a time."""
+
+# Memory pressure: see pressure.h, allocations.h and siblings.h.
+
+CALLER_COUNT: int
+
+def set_lookers(
+    on_main_thread: Callable[[], object] = ...,
+    on_watcher: Callable[[int], object] = ...,
+    main_thread: int = ...,
+    /,
+) -> None:
+    """Name the functions that look at free memory. With no arguments, stop looking.
+
+    The first runs between two of the main thread's bytecodes. The second runs on the *watcher*, a
+    thread that starts with the first allocation. It runs ten times a second with 0, and at once
+    with the id of another thread whose allocation calls for a look.
+    """
+
+def look_soon() -> None:
+    """Ask for a look, as an allocation on this thread would."""
+
+def look_on_main_thread() -> None: ...
+def bytes_asked() -> tuple[int, int]:
+    """All that has ever been allocated from the driver itself, and from stream-ordered pools."""
+
+def look_again_at(driver_bytes: int, pool_bytes: int, stale_seconds: float, /) -> None:
+    """Ask for a look when `bytes_asked` reaches one of these, or grows after that long."""
+
+def is_capturing() -> bool:
+    """Whether any stream of the process is being captured, as far as the interposer has seen."""
+
+def last_failure() -> tuple[int, int] | None:
+    """The device and the size of the last allocation that the driver has refused."""
+
+def active_devices() -> bytes:
+    """The numbers of the devices whose primary context exists. This starts nothing."""
+
+def call_on_device(device: int, function: Callable[[], _T], /) -> _T | None:
+    """Call it in that primary context, in relaxed capture mode. None if there is none."""
+
+def device_memory(device: int, /) -> tuple[int, int, int]:
+    """The current device's free bytes with idle entries, its size, and `allocated_bytes`."""
+
+def list_allocations() -> bytes:
+    """Each live `Allocation` of allocations.h."""
+
+def native_stack() -> bytes:
+    """This thread's return addresses, as 64-bit words."""
+
+def share_offers(offers: int, count: int, /) -> None:
+    """Give the addresses of the run's offers and of their number, or zeros."""
 
 # Wrappers that name an array to the interposer: see wrappers.c.
 

@@ -94,8 +94,6 @@ bool idle_withdraw(IdleBlock *block) {
     return is_there;
 }
 
-static bool is_device(int device) { return device >= 0 && device < MAX_DEVICES; }
-
 static bool has_live_context(const IdleBlock *block) {
     enum { BUFFER_ID = 7 };
     uint64_t id = 0;

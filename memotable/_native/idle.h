@@ -7,6 +7,8 @@
 
 enum { MAX_DEVICES = 256 };
 
+static inline bool is_device(int device) { return device >= 0 && device < MAX_DEVICES; }
+
 typedef enum {
     WITHDRAWN, /* It is not listed, and only its owner frees it. */
     IDLE,

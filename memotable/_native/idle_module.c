@@ -134,7 +134,22 @@ static PyType_Spec listing_spec = {
     .slots = listing_slots,
 };
 
-static PyMethodDef methods[] = {{"idle_freed_bytes", freed_bytes, METH_VARARGS, NULL}, {0}};
+static PyObject *free_idle(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int device;
+    size_t nbytes;
+    if (!PyArg_ParseTuple(arguments, "ik", &device, &nbytes)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (nbytes) idle_free(device, nbytes, true);
+    size_t left = idle_bytes(device);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromSize_t(left);
+}
+
+static PyMethodDef methods[] = {
+    {"idle_freed_bytes", freed_bytes, METH_VARARGS, NULL},
+    {"free_idle", free_idle, METH_VARARGS, NULL},
+    {0},
+};
 
 int add_idle_blocks(PyObject *module) {
     PyObject *type = PyType_FromSpec(&listing_spec);

@@ -3,10 +3,13 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "allocations.h"
 #include "copies.h"
 #include "idle.h"
+#include "pressure.h"
 #include "rebind.h"
 #include "registrations.h"
+#include "siblings.h"
 
 #define LEGACY ((void *)1)
 #define PER_THREAD ((void *)2)
@@ -40,19 +43,28 @@
     X(BATCH, cuMemcpyBatchAsync_ptsz, (, size_t *failed, void *stream), (, failed, stream))        \
     X(BATCH, cuMemcpyBatchAsync_v2, (, void *stream), (, stream))                                  \
     X(BATCH, cuMemcpyBatchAsync_v2_ptsz, (, void *stream), (, stream))                             \
-    X(ALLOCATION, cuMemAlloc_v2, (void *out, size_t nbytes), (out, nbytes), nbytes)                \
+    X(ALLOCATION, cuMemAlloc_v2, (, size_t nbytes), (, nbytes), nbytes, nbytes)                    \
     X(ALLOCATION, cuMemAllocPitch_v2,                                                              \
-      (void *out, size_t *pitch, size_t width, size_t height, unsigned item),                      \
-      (out, pitch, width, height, item), (width * height))                                         \
-    X(ALLOCATION, cuArrayCreate_v2, (void *out, void *shape), (out, shape), 0)                     \
-    X(ALLOCATION, cuArray3DCreate_v2, (void *out, void *shape), (out, shape), 0)                   \
-    X(ALLOCATION, cuMipmappedArrayCreate, (void *out, void *shape, unsigned levels),               \
-      (out, shape, levels), 0)                                                                     \
+      (, size_t *pitch, size_t width, size_t height, unsigned item),                               \
+      (, pitch, width, height, item), (width * height), (*pitch * height))                         \
+    X(ARRAY, cuArrayCreate_v2, (), ())                                                             \
+    X(ARRAY, cuArray3DCreate_v2, (), ())                                                           \
+    X(ARRAY, cuMipmappedArrayCreate, (, unsigned levels), (, levels))                              \
     X(POOL_ALLOCATION, cuMemAllocAsync, (, void *stream), (, stream))                              \
     X(POOL_ALLOCATION, cuMemAllocAsync_ptsz, (, void *stream), (, stream))                         \
     X(POOL_ALLOCATION, cuMemAllocFromPoolAsync, (, void *pool, void *stream), (, pool, stream))    \
     X(POOL_ALLOCATION, cuMemAllocFromPoolAsync_ptsz, (, void *pool, void *stream),                 \
       (, pool, stream))                                                                            \
+    X(FREE, cuMemFree_v2, )                                                                        \
+    X(FREE, cuMemRelease, )                                                                        \
+    X(BEGIN_CAPTURE, cuStreamBeginCapture_v2, (), ())                                              \
+    X(BEGIN_CAPTURE, cuStreamBeginCapture_v2_ptsz, (), ())                                         \
+    X(BEGIN_CAPTURE, cuStreamBeginCaptureToGraph,                                                  \
+      (void *graph, void *nodes, void *edges, size_t count, ), (graph, nodes, edges, count, ))     \
+    X(BEGIN_CAPTURE, cuStreamBeginCaptureToGraph_ptsz,                                             \
+      (void *graph, void *nodes, void *edges, size_t count, ), (graph, nodes, edges, count, ))     \
+    X(END_CAPTURE, cuStreamEndCapture, LEGACY)                                                     \
+    X(END_CAPTURE, cuStreamEndCapture_ptsz, PER_THREAD)                                            \
     X(WRITTEN_OUT, cuMemCreate, )                                                                  \
     X(WRITTEN_OUT, cuMemGetInfo_v2, )                                                              \
     X(WRITTEN_OUT, cuMemHostRegister, )                                                            \
@@ -139,10 +151,29 @@ static void give_way(int device, size_t nbytes, size_t before, bool may_wait) {
     pthread_mutex_unlock(&giving_way);
 }
 
-static void make_room(int device, size_t nbytes, size_t before) {
+static size_t missing_bytes(int device, size_t nbytes) {
     size_t available = 0, total;
-    if (idle_bytes(device) && device == current_device()) cuda.cuMemGetInfo_v2(&available, &total);
-    give_way(device, max(nbytes - min(nbytes, available), 64 * MiB), before, true);
+    if (device >= 0 && device == current_device()) cuda.cuMemGetInfo_v2(&available, &total);
+    return max(nbytes - min(nbytes, available), 64 * MiB);
+}
+
+/* How far one allocation has got in making room. */
+typedef struct {
+    size_t times_given_way;
+    bool has_asked_siblings;
+} Attempt;
+
+/* Return whether an allocation that has failed is worth trying again. It is if any thread has freed
+   idle entries since it began, or else, once, if another process of the run may have. */
+static bool make_room(Attempt *attempt, int device, size_t nbytes) {
+    size_t before = attempt->times_given_way, missing = missing_bytes(device, nbytes);
+    give_way(device, missing, before, true);
+    if (before != (attempt->times_given_way = times_given_way)) return true;
+    /* A pool rounds up what it takes from the driver. */
+    if (!attempt->has_asked_siblings && siblings_ask(device, missing + 64 * MiB))
+        return attempt->has_asked_siblings = true;
+    pressure_note_failure(device, nbytes);
+    return false;
 }
 
 /* The driver's own allocations, as for a kernel's code or stacks, cannot be seen or tried again. So
@@ -150,24 +181,35 @@ static void make_room(int device, size_t nbytes, size_t before) {
    allocation has succeeded, so it must not wait for a kernel. */
 static void keep_headroom(void) {
     size_t available, total, before = times_given_way;
-    int device = is_on ? current_device() : -1;
+    int device = current_device();
     if (idle_bytes(device) && !cuda.cuMemGetInfo_v2(&available, &total) && available < total / 20)
         give_way(device, total / 10 - available, before, false);
 }
 
-/* An allocation is worth trying again if any thread has freed idle entries since it began. */
 #define RETRY(call, device, nbytes)                                                                \
     int result;                                                                                    \
-    for (size_t before = times_given_way; (result = call) == OUT_OF_MEMORY && is_on;) {            \
-        make_room(device, nbytes, before);                                                         \
-        if (before == times_given_way) break;                                                      \
-        before = times_given_way;                                                                  \
+    Attempt attempt = {.times_given_way = times_given_way};                                        \
+    while ((result = call) == OUT_OF_MEMORY && is_on && make_room(&attempt, device, nbytes))       \
+        continue;
+
+static void note_allocation(uint64_t key, bool is_handle, int device, size_t nbytes) {
+    allocation_add(key, is_handle, device, nbytes);
+    keep_headroom();
+    pressure_note_allocation(FROM_DRIVER, nbytes);
+}
+
+#define ALLOCATION(name, parameters, arguments, asked, given)                                      \
+    static int wrap_##name(uint64_t *out LIST parameters) {                                        \
+        RETRY(REAL(name)(out LIST arguments), current_device(), asked);                            \
+        if (!result && is_on) note_allocation(*out, false, current_device(), given);               \
+        return result;                                                                             \
     }
 
-#define ALLOCATION(name, parameters, arguments, nbytes)                                            \
-    static int wrap_##name parameters {                                                            \
-        RETRY(REAL(name) arguments, current_device(), nbytes);                                     \
-        if (!result) keep_headroom();                                                              \
+/* Only the driver knows an array's size. */
+#define ARRAY(name, parameters, arguments)                                                         \
+    static int wrap_##name(void *out, void *shape LIST parameters) {                               \
+        RETRY(REAL(name)(out, shape LIST arguments), current_device(), 0);                         \
+        if (!result && is_on) keep_headroom();                                                     \
         return result;                                                                             \
     }
 
@@ -175,6 +217,38 @@ static void keep_headroom(void) {
 #define POOL_ALLOCATION(name, parameters, arguments)                                               \
     static int wrap_##name(void *out, size_t nbytes LIST parameters) {                             \
         RETRY(REAL(name)(out, nbytes LIST arguments), current_device(), nbytes);                   \
+        if (!result && is_on) pressure_note_allocation(FROM_POOL, nbytes);                         \
+        return result;                                                                             \
+    }
+
+/* Frees and captures are noted even while the wrappers are off, so that the counts stay right. */
+
+#define FREE(name, ...)                                                                            \
+    static int wrap_##name(uint64_t key) {                                                         \
+        allocation_remove(key);                                                                    \
+        return REAL(name)(key);                                                                    \
+    }
+
+#define BEGIN_CAPTURE(name, parameters, arguments)                                                 \
+    static int wrap_##name(void *stream, LIST parameters int mode) {                               \
+        pressure.open_captures++;                                                                  \
+        int result = REAL(name)(stream, LIST arguments mode);                                      \
+        if (result) pressure_note_capture_end();                                                   \
+        return result;                                                                             \
+    }
+
+static bool is_capturing(void *stream) {
+    int status = 0;
+    return !cuda.cuStreamIsCapturing(stream, &status) && status;
+}
+
+/* An error may or may not have ended the capture. */
+#define END_CAPTURE(name, null_stream)                                                             \
+    static int wrap_##name(void *stream, void *graph) {                                            \
+        bool was_capturing = is_capturing(stream ? stream : null_stream);                          \
+        int result = REAL(name)(stream, graph);                                                    \
+        if (was_capturing && !is_capturing(stream ? stream : null_stream))                         \
+            pressure_note_capture_end();                                                           \
         return result;                                                                             \
     }
 
@@ -187,11 +261,14 @@ typedef struct {
     int type, handle_types, location_type, location;
 } Placement;
 
-static int wrap_cuMemCreate(void *out, size_t nbytes, const Placement *place, uint64_t flags) {
+static int device_of(const Placement *place) {
     enum { ON_DEVICE = 1 };
-    RETRY(REAL(cuMemCreate)(out, nbytes, place, flags),
-          place->location_type == ON_DEVICE ? place->location : -1, nbytes);
-    if (!result) keep_headroom();
+    return place->location_type == ON_DEVICE ? place->location : -1;
+}
+
+static int wrap_cuMemCreate(uint64_t *out, size_t nbytes, const Placement *place, uint64_t flags) {
+    RETRY(REAL(cuMemCreate)(out, nbytes, place, flags), device_of(place), nbytes);
+    if (!result && is_on) note_allocation(*out, true, device_of(place), nbytes);
     return result;
 }
 

@@ -1,5 +1,6 @@
 /* Wrappers around the CUDA driver's entry points, which every CUDA library ends in. Large pageable
-   copies go to the engine, and idle entries give way to allocations. Nothing here knows Python. */
+   copies go to the engine. Allocations are counted, and idle entries give way to them. Nothing here
+   knows Python. */
 #pragma once
 
 #include <stddef.h>

@@ -426,7 +426,7 @@ PyMODINIT_FUNC PyInit_engine(void) {
         PyModule_AddIntConstant(module, "OVERFLOW", FE_OVERFLOW) ||
         PyModule_AddIntConstant(module, "UNDERFLOW", FE_UNDERFLOW) ||
         PyModule_AddIntConstant(module, "INVALID", FE_INVALID) || add_idle_blocks(module) ||
-        add_interposer(module) || add_wrappers(module))
+        add_interposer(module) || add_pressure(module) || add_wrappers(module))
         Py_CLEAR(module);
     return module;
 }

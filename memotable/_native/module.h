@@ -7,4 +7,5 @@
 
 int add_idle_blocks(PyObject *module);
 int add_interposer(PyObject *module);
+int add_pressure(PyObject *module);
 int add_wrappers(PyObject *module);

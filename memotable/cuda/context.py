@@ -192,20 +192,21 @@ class Backend:
         if not all(context.check_alive() for context in list(self.contexts.values())):
             self.sweep()  # The new context may be given a dead context's pointers.
         with contextlib.suppress(MemoryError):
-            return self._register()
+            return self.register_current()
         # The other reclaim stages need a registered context.
         gc.collect()
         self.sweep()
         self.framework.trim_foreign_pools(self.driver.current_device())
         try:
-            return self._register()
+            return self.register_current()
         except MemoryError as error:
             raise OutOfMemoryError(
                 "the device is too full for memotable's first use in this context, which takes up "
                 "to 2 MiB: drop some device arrays first"
             ) from error
 
-    def _register(self) -> Context:
+    def register_current(self) -> Context:
+        """As `current`, but it raises MemoryError rather than make room."""
         driver = self.driver
         with _registering:
             if (known := self.contexts.get(driver.context_id())) is not None:

@@ -9,6 +9,7 @@ from memotable.cuda.device import Device
 from memotable.cuda.driver import Driver
 from memotable.cuda.resource import in_cupy_pool
 from memotable.diagnostics.inventory import Inventory
+from memotable.diagnostics.outside import describe_outside
 from memotable.diagnostics.summary import CONTEXT_PARTS
 from memotable.host.ranges import RangeSet
 from memotable.libraries.catalog import ARRAY_LIBRARIES
@@ -25,7 +26,7 @@ def describe_devices(
     """
     inventory.add_pinned(backend.framework.libraries)
     try:
-        backend.current()
+        backend.register_current()  # `current` would collect garbage to make room.
     except MemoryError:  # Registering a new context allocates a byte, and the device is full.
         if not backend.devices:
             return [_describe_unused(backend, inventory)]
@@ -52,8 +53,8 @@ def _describe_unused(backend: Backend, inventory: Inventory) -> dict[str, Any]:
     driver, framework = backend.driver, backend.framework
     with driver.relaxed():
         ordinal = driver.current_device()
-        inventory.add_device(framework.libraries, ordinal)
-        return _record(driver, ordinal, [], 0, framework.foreign_pools(ordinal))
+        inventory.add_device(framework.libraries, ordinal, driver.mem_info()[1])
+        return _record(driver, ordinal, [], 0, framework.foreign_pools(ordinal), inventory)
 
 
 def _describe_used(
@@ -62,7 +63,9 @@ def _describe_used(
     device, framework = current.device, current.framework
     held = {context: dict.fromkeys(CONTEXT_PARTS, 0) for context in contexts}
     foreign = framework.foreign_pools(device.ordinal) if current.primary else {}
-    inventory.add_device(framework.libraries if current.primary else (), device.ordinal)
+    inventory.add_device(
+        framework.libraries if current.primary else (), device.ordinal, device.total
+    )
     blocks = [block for block in list(device.blocks) if block.state is not State.FREED]
     own = RangeSet()
     for span in sorted((b.ptr, b.ptr + b.nbytes) for b in blocks if b.source is None):
@@ -76,7 +79,9 @@ def _describe_used(
             held[block.context] = dict.fromkeys(CONTEXT_PARTS, 0)
         held[block.context][_part_of(block, idle)] += block.nbytes
     rows = [{"id": c.id, "primary": c.primary, **parts} for c, parts in held.items()]
-    record = _record(current.driver, device.ordinal, rows, _idle_pool_bytes(device), foreign)
+    record = _record(
+        current.driver, device.ordinal, rows, _idle_pool_bytes(device), foreign, inventory
+    )
     device.note_free(record["free_bytes"])
     return record
 
@@ -87,6 +92,7 @@ def _record(
     contexts: list[dict[str, Any]],
     pooled: int,
     foreign: dict[str, PoolUsage],
+    inventory: Inventory,
 ) -> dict[str, Any]:
     free, total = driver.mem_info()
     split = {part: sum(context[part] for context in contexts) for part in CONTEXT_PARTS}
@@ -96,6 +102,11 @@ def _record(
     split |= {f"{library}_pool": pool.live + pool.cached for library, pool in foreign.items()}
     # Managed memory can be counted here and yet not be on the device.
     split["other"] = max(total - free - sum(split.values()), 0)
+    outside = []
+    if driver.name == "cuda":
+        sizes = {library: split[f"{library}_pool"] for library in foreign}
+        identity = driver.device_uuid(ordinal)
+        outside = describe_outside(ordinal, identity, total - free, split["other"], sizes)
     return {
         "backend": driver.name,
         "device": ordinal,
@@ -105,8 +116,16 @@ def _record(
         "used_bytes": total - free,
         "memotable_bytes": ours,
         "split": split,
+        "outside": outside,
         "pools": [
-            {"library": library, "live_bytes": live, "cached_bytes": cached, "remedy": remedy}
+            {
+                "library": library,
+                "live_bytes": live,
+                "cached_bytes": cached,
+                "split_bytes": inventory.split_bytes.get((library, ordinal), 0),
+                "limit_bytes": inventory.limits.get((library, ordinal)),
+                "remedy": remedy,
+            }
             for library, (live, cached, remedy) in foreign.items()
         ],
         "contexts": contexts,

@@ -50,6 +50,7 @@ def _array_rows(found: SearchResult) -> Iterator[_Row]:
                 "parts": parts,
                 "remedy": remedy,
                 "unshared_parts": row.contents.unshared_parts,
+                "containers": row.contents.containers,
             },
         )
 
@@ -74,5 +75,6 @@ def _cache_rows(inventory: Inventory) -> Iterator[_Row]:
                 "parts": parts,
                 "remedy": remedy,
                 "unshared_parts": [],
+                "containers": {},
             },
         )

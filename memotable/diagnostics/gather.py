@@ -93,6 +93,7 @@ def gather(backends: list[Backend], only: list[Store] | None, seconds: float | N
             "ran": seconds is not None,
             "complete": found.complete,
             "seconds": found.seconds,
+            "in_notebook": found.in_notebook,
         },
     }
 

@@ -17,14 +17,24 @@ class Inventory:
         # The library's name, the device (None for pinned host memory), and the cache.
         self.caches: list[tuple[str, int | None, LibraryCache]] = []
         self.segments: list[Segment] = []
+        # These are by library and device: the cached bytes in those segments, and the pool's limit.
+        self.split_bytes: dict[tuple[str, int], int] = {}
+        self.limits: dict[tuple[str, int], int | None] = {}
 
-    def add_device(self, libraries: Iterable[LibraryMemory], device: int) -> None:
-        """Add what the libraries keep on a device, whose primary context must be current."""
+    def add_device(self, libraries: Iterable[LibraryMemory], device: int, total: int = 0) -> None:
+        """Add what the libraries keep on a device, whose primary context must be current.
+
+        Their limits need the device's size, which is `total`.
+        """
         for library in libraries:
             with ignoring(Exception):
                 caches, segments = library.caches_and_segments(device)
                 self.caches += [(library.name, device, cache) for cache in caches]
                 self.segments += segments
+                self.split_bytes[library.name, device] = sum(each.cached for each in segments)
+            with ignoring(Exception):
+                if total and library.pool(device):
+                    self.limits[library.name, device] = library.limit(device, total)
 
     def add_pinned(self, libraries: Iterable[LibraryMemory]) -> None:
         for library in libraries:

@@ -14,11 +14,12 @@ _MIN_NOTABLE_BYTES = MiB
 _STILL_CACHED = "the library cannot give that back yet"
 
 
-def explain_leftovers(backends: list[Backend], device: int) -> list[str]:
+def explain_leftovers(backends: list[Backend], device: int, has_cleared_caches: bool) -> list[str]:
     """A line for each of the largest holders, caches and pools, with the call that frees it."""
     with collector.paused():
         data = gather(backends, [], _SEARCH_TIMEOUT_S)
-    return [printable(line) for line in (*_holder_lines(data), *_cache_lines(data, device))]
+    lines = *_holder_lines(data), *_cache_lines(data, device, has_cleared_caches)
+    return list(map(printable, lines))
 
 
 def _holder_lines(data: Record) -> Iterator[str]:
@@ -53,11 +54,12 @@ def _what_to_drop(row: Record, details: Record) -> str:
     return "that member or the whole" if summary.notable_parts(row) else "it"
 
 
-def _cache_lines(data: Record, ordinal: int) -> Iterator[str]:
+def _cache_lines(data: Record, ordinal: int, has_cleared_caches: bool) -> Iterator[str]:
     for cache in data["caches"]:
         if cache["device"] == ordinal:
             size = "some memory" if cache["nbytes"] is None else summary.cache_size(cache)
-            yield f"{size} is in {cache['name']}: {cache['remedy']}"
+            is_spent = has_cleared_caches and cache["remedy"].startswith("reclaim(caches=True)")
+            yield f"{size} is in {cache['name']}: {_STILL_CACHED if is_spent else cache['remedy']}"
     for device in data["devices"]:
         for pool in device["pools"] if device["device"] == ordinal else ():
             if pool["cached_bytes"] >= _MIN_NOTABLE_BYTES:

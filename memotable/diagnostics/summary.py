@@ -1,5 +1,6 @@
 """The wording and arithmetic that the text and HTML forms of a report share."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ PARTS = {
 CONTEXT_PARTS = ("in_use", "idle", "detached", "pending")
 
 _MAX_TEXT_CHARS = 1000
-_MAX_OTHER_HOLDERS = 8
+_MAX_OTHER_HOLDERS = _MAX_OUTSIDE_PARTS = 8
 _NOTE_BY_PART = {
     "graph": "{} of it is in an autograd graph: keep tensor.detach() or tensor.item() instead",
     "trapped": "{} of it is cached memory that cannot go back, as it lies in one block with these "
@@ -101,6 +102,11 @@ def short_site(site: str | None) -> str:
 def holder_path(holder: Record) -> str:
     remedy = "; reclaim() would free it" if holder["kind"] == "cycle" else ""
     return f"{holder['path']}{remedy}"
+
+
+def without_traceback(path: str) -> str:
+    """A failed call's variable, without the exception that keeps it."""
+    return re.sub(r",? in the traceback of .*", "", path)
 
 
 def size(nbytes: int, signed: bool = False) -> str:
@@ -186,6 +192,12 @@ def pool_line(pool: Record) -> str:
         f"{format_size(pool['live_bytes'])} live, {format_size(pool['cached_bytes'])} cached"
     )
     return f"{line}; {pool['remedy']}" if pool["cached_bytes"] and pool["remedy"] else line
+
+
+def outside_parts(device: Record) -> Sequence[Record]:
+    """The largest parts of "everything else", if anything is known of it."""
+    parts: Sequence[Record] = device["outside"]
+    return parts[:_MAX_OUTSIDE_PARTS] if any(part["kind"] != "unknown" for part in parts) else ()
 
 
 def cache_size(cache: Record) -> str:

@@ -11,12 +11,14 @@ from memotable.api import MemoTable, store_of, table_from_environment
 from memotable.concurrency.interrupts import always
 from memotable.concurrency.locks import new_lock, short_lock
 from memotable.diagnostics.traffic import WHOLE_PROCESS, traffic
+from memotable.hook import uncaught
 from memotable.hook.adapter import Adapter, UnrecognizedError
 from memotable.hook.fallback import contain
 from memotable.hook.imports import ImportWatcher
 from memotable.hook.state import HookState
 from memotable.libraries.catalog import LIBRARIES
 from memotable.libraries.modules import is_installed, load
+from memotable.pressure.looks import looks
 from memotable.remote.listener import set_listening
 from memotable.settings import choose_libraries, default_backend_name
 
@@ -181,11 +183,17 @@ def _change(wanted: list[Installation]) -> None:
             if new.started:
                 _hook.state.start()
     ended = [each._target for each in _installations if each._target.own]
-    with always(lambda: set_listening(bool(_installations))):
+    with always(_follow_installations):
         _installations[:] = wanted
     for target in ended:
         if target.made is not None and not any(target.is_same(each._target) for each in wanted):
             target.made.clear()  # It is not closed, so that its counters can still be read.
+
+
+def _follow_installations() -> None:
+    set_listening(bool(_installations))
+    looks.set_on(_hook is not None and not loader.why_unavailable())
+    uncaught.set_explaining(bool(_installations))
 
 
 def _add(target: _Target, libraries: tuple[str, ...]) -> Installation:
@@ -201,7 +209,8 @@ def install(
 
     Large copies in the whole process go through memotable's copy engine. Each chosen library is
     patched now, or when it is imported. On the emulated backend there is nothing to hook.
-    While the hook is installed, the process answers `memotable report PID` and `reclaim PID`.
+    While the hook is installed, garbage is collected as a device fills, a program that dies for
+    lack of device memory is told why, and the process answers `memotable report PID`.
 
     Args:
         table: The table to cache in. None is the one installed already, or else a new one, which is

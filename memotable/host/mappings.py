@@ -5,6 +5,7 @@ The PROCMAP_QUERY ioctl answers from Linux 6.11 on. Before that, /proc/self/maps
 
 import ctypes
 import errno
+import os
 import struct
 import sys
 from typing import NamedTuple
@@ -70,6 +71,17 @@ def _parse(fd: int, start: int, stop: int) -> list[Backing]:
             if start >= stop:
                 return parts
     raise OSError(errno.EFAULT, f"address {start:#x} is not mapped")
+
+
+def code_mappings() -> list[tuple[int, int, str]]:
+    """The start, the end and the file of each executable mapping, in order. May raise OSError."""
+    found = []
+    for line in call_with_fd(_MAPS, read_all).splitlines():
+        bounds, mode, _, _, _, *name = line.split(maxsplit=5)
+        if b"x" in mode and name:
+            low, high = (int(bound, 16) for bound in bounds.split(b"-"))
+            found.append((low, high, os.fsdecode(name[0])))
+    return found
 
 
 def has_shared_mapping(prefix: bytes) -> bool:

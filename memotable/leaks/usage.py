@@ -51,9 +51,9 @@ def bytes_by_holder(namespaces: Namespaces) -> Counter[str]:
     with _as_modules(namespaces):
         found = find_holders(HolderQuery(claims=claims, strays=0), _SEARCH_TIMEOUT_S)
     held = Counter({"smaller holders": sum(total.nbytes for total in found.unnamed)})
-    for path, total, largest in found.totals:
-        if largest.kind != "cycle" and not _IN_A_LIBRARY.search(path):
-            held[path] += total.nbytes
+    for row in found.rows:
+        if row.largest.kind != "cycle" and not _IN_A_LIBRARY.search(row.path):
+            held[row.path] += row.total.nbytes
     return +held
 
 

@@ -9,6 +9,10 @@ from memotable.libraries.modules import load
 
 HOST = -1  # The device number of host memory.
 
+# What a library's arrays can be for.
+MODEL_ROLES = "weights", "gradients", "optimizer state"
+ACTIVATIONS, OLD_GRAPHS = "activations", "graphs of earlier losses"
+
 
 class MemoryRange(NamedTuple):
     """A whole allocation, which views share with their base."""
@@ -48,6 +52,12 @@ class LibraryMemory:
     """One library's arrays, pools and caches. Each default says that the library has none."""
 
     name: str
+    allocator_files: tuple[str, ...] = ()  # Parts of the paths of its allocator's code.
+    can_trim = True  # Its pool can give memory back to the driver.
+    waits_for_room = False  # Its allocator waits for frees on other threads before it fails.
+    limit_setting = ""  # What a user changes to raise its pool's limit.
+    # A pattern for its error. It may have the groups "size", "unit" (a letter) and "device".
+    out_of_memory_message = ""
 
     # Arrays. These methods run none of a user's code, whatever a subclass overrides, and they
     # never wait for the device.
@@ -93,6 +103,10 @@ class LibraryMemory:
         """
         return iter(())
 
+    def roles(self, device: int, error: BaseException, deadline: float) -> dict[str, int]:
+        """The bytes in each of the roles above, in a program that `error` has ended."""
+        return {}
+
     # Pools and caches. Where these take a device, its primary context is current.
 
     def devices(self) -> Iterable[int]:
@@ -102,9 +116,16 @@ class LibraryMemory:
     def pool(self, device: int) -> PoolUsage | None:
         return None
 
+    def limit(self, device: int, total: int) -> int | None:
+        """The most that the pool may take of a device that has `total` bytes, if that is set."""
+        return None
+
     def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         """The library's caches, and the partly used segments that its pool cannot free."""
         return [], []
+
+    def fragmentation_remedy(self) -> str:
+        return "make the arrays that live long before the large temporaries"
 
     def pinned_cache(self) -> LibraryCache | None:
         return None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from memotable._native import loader
 from memotable.concurrency.cleanup import warn_from_cleanup
 from memotable.concurrency.interrupts import Guard, reraise_interrupt
 from memotable.concurrency.locks import try_to_collect
@@ -40,6 +41,9 @@ def live_contexts(context: Context) -> list[Context]:
 
 
 def _capturing(context: Context) -> bool:
+    """Only the interposer knows of other threads' captures."""
+    if not loader.why_unavailable() and loader.engine().is_capturing():
+        return True
     return context.driver.is_capturing(context.framework.current_stream().ptr)
 
 

@@ -15,13 +15,12 @@ from memotable.concurrency.fork import after_fork
 from memotable.concurrency.interrupts import start_thread
 from memotable.cuda.context import Context
 from memotable.run.ledger import Ledger, TableRecord
+from memotable.run.siblings import Offers
 
 # These are in seconds.
 _SHARE_KEPT_S = 5.0  # A share is kept for this long after its table last asked for room.
 _POLL_S = 0.05
-_LIVENESS_CACHE_S = (
-    0.005  # Finding out who is alive takes system calls, so the answer is kept this long.
-)
+_LIVENESS_CACHE_S = 0.005  # Finding out who is alive takes system calls, so the answer is kept.
 
 
 class SharedBudget:
@@ -37,6 +36,7 @@ class SharedBudget:
         self._others: tuple[list[TableRecord], int] = [], 0
         self._next_roll_call = 0.0
         self._polling = False
+        self._offers = Offers(self._ledger)
 
     def cap(self, context: Context) -> int | None:
         """The table's cap, for when it wants to grow."""
@@ -48,6 +48,7 @@ class SharedBudget:
             record.device = xxhash.xxh3_64_intdigest(identity)
         # This comes before the look at the others, so of two that ask at once, one sees the other.
         record.last_request = time.monotonic()
+        self._offers.expect_growth(context)
         if not self._polling:
             self._polling = start_thread(self._poll)
         return self._allowance(lru, record)
@@ -85,6 +86,7 @@ class SharedBudget:
         threading.current_thread().name = "memotable-budget"
         while not self._store.closed:
             time.sleep(_POLL_S)
+            self._offers.answer()
             for lru in list(self._store.lrus.values()):
                 self._give_way(lru)
 

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING
 
+from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring, reraise_interrupt
 from memotable.run.options import Run
 
@@ -23,7 +24,12 @@ def finish(text: str, member: "Member | None", why_unhooked: str | None, seconds
     from memotable.run.summary import Summary
 
     run = Run.from_text(text)
-    last_word = _suggest_report() if run.report is None else _write_report(run.report)
+    if member is None and (engine := loader.extension()) and engine.last_failure():
+        with ignoring(ImportError):  # The program's very first allocation has failed.
+            from memotable.hook.uncaught import explain_last_error
+
+            explain_last_error()
+    last_word = None if run.report is None else _write_report(run.report)
     with ignoring(Exception):
         sys.stdout.flush()  # The summary must come last where both go to one file.
     summary = Summary(run, member, why_unhooked, seconds)
@@ -45,12 +51,6 @@ def _keep_exit_by_interrupt() -> None:
     if ended_it and getattr(sys, "last_type", None) is KeyboardInterrupt:
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt")
-
-
-def _suggest_report() -> str | None:
-    error = getattr(sys, "last_value", None)  # Python keeps the error that ended the program.
-    is_full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return "run with --report FILE to see what held the memory" if is_full else None
 
 
 def _write_report(path: str) -> str:

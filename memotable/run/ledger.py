@@ -18,6 +18,7 @@ from memotable.concurrency.fork import after_fork
 from memotable.concurrency.interrupts import Guard, ignoring
 from memotable.concurrency.locks import short_lock
 from memotable.diagnostics.traffic import DriverCounts, SiteTotals
+from memotable.pressure.totals import Totals
 
 if sys.platform == "linux":
     import fcntl
@@ -42,12 +43,25 @@ class CountsRecord(ctypes.Structure):
     _fields_ = (("process", ctypes.c_int64), ("counts", DriverCounts))
 
 
+class OfferRecord(ctypes.Structure):
+    """The idle entries of one process on one device. This is `Offer` in _native/siblings.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("process", "pid")),
+        ("uuid", ctypes.c_ubyte * 16),
+        *((name, ctypes.c_uint64) for name in ("nbytes", "wanted", "asked_ns")),
+    )
+
+
 class _Records(ctypes.Structure):
     """Pages that nobody touches take no memory."""
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("last_process", "tables_used", "lines_used")),
         *((name, ctypes.c_int64) for name in ("counts_used", "incomplete")),
+        *((name, ctypes.c_int64) for name in ("offers_used", "reliefs_used")),
+        ("offers", OfferRecord * (1 << 16)),
+        ("reliefs", Totals * (1 << 16)),
         ("counts", CountsRecord * (1 << 16)),
         ("tables", TableRecord * (1 << 17)),
         ("lines", SiteTotals * (1 << 18)),
@@ -134,6 +148,12 @@ class Ledger:
     def new_counts(self) -> Any:
         return (self._allocate("counts")[1] or CountsRecord()).counts
 
+    def new_offer(self) -> OfferRecord:
+        return self._allocate("offers")[1] or OfferRecord()
+
+    def new_relief(self) -> Totals:
+        return self._allocate("reliefs")[1] or Totals()
+
     def note(self, kind: str, value: object) -> None:
         line = json.dumps([kind, value]).encode() + b"\n"
         self._attempt(lambda fd: os.write(fd, line))
@@ -176,6 +196,15 @@ class Ledger:
     def counts(self) -> list[CountsRecord]:
         counts: list[CountsRecord] = self._records.counts[: self._records.counts_used]
         return counts
+
+    def reliefs(self) -> list[Totals]:
+        reliefs: list[Totals] = self._records.reliefs[: self._records.reliefs_used]
+        return reliefs
+
+    def offer_addresses(self) -> tuple[int, int]:
+        """Where the offers lie, and their number. They stay valid for as long as this ledger."""
+        start = ctypes.addressof(self._records)
+        return start + _Records.offers.offset, start + _Records.offers_used.offset
 
     def line(self, index: int) -> SiteTotals:
         record: SiteTotals = self._records.lines[index]

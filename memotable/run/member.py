@@ -3,6 +3,7 @@
 import contextlib
 
 from memotable import hook
+from memotable._native import loader
 from memotable.api import MemoTable, configure_default_table, default_table, store_of
 from memotable.cache.store import lru_listeners
 from memotable.concurrency.fork import after_fork
@@ -28,6 +29,9 @@ class Member:
         configure_default_table(self._set_up)
         self._undo.callback(configure_default_table, id)
         traffic.set_profiling(settings.profile)
+        if ledger is not None and not loader.why_unavailable():
+            _shared_ledgers.append(ledger)
+            loader.engine().share_offers(*ledger.offer_addresses())
         # The default table, so that the program's own calls share its entries and its limit.
         self._undo.push(hook.install_lazily(default_table, settings.libraries))
         _member = self
@@ -48,6 +52,7 @@ class Member:
 
 
 _member: Member | None = None
+_shared_ledgers: list[Ledger] = []  # The interposer reads these, so they must stay mapped.
 
 
 def join(text: str, is_worker: bool) -> Member | None:

@@ -15,6 +15,7 @@ from memotable.diagnostics.transfers import (
     format_seconds,
     untimed_bytes,
 )
+from memotable.pressure import totals
 from memotable.run.ledger import open_ledger
 from memotable.run.options import Run
 from memotable.run.recording import recorded_counts, recorded_rows
@@ -43,7 +44,9 @@ class Summary:
             self._left_alone.add(("the main process", why_unhooked))
         self._unhooked: Counter[str] = Counter()
         counts = [traffic.driver_counts()]
+        self._reliefs = [member.recorder.relief] if member else []
         if (ledger := self._ledger) is not None:
+            self._reliefs += ledger.reliefs()
             counts += [each for _, each in recorded_counts(ledger)]
             counters += [(r.process, r) for r in ledger.tables() if r.process != ledger.process]
             rows += recorded_rows(ledger)
@@ -72,6 +75,7 @@ class Summary:
             copies = count(self._small_copies, "copy", "copies")
             yield f"not timed: {format_size(self._small_bytes)} in {copies} under 1 MiB"
         yield self._totals() if self._requests else f"0 hits, 0 misses: {self._why_no_request()}"
+        yield from totals.describe(self._reliefs)
         yield from self._coverage()
         if not self._run.profile:
             yield from self._reasons()

@@ -113,6 +113,10 @@ def sample():
         "used_bytes": used,
         "memotable_bytes": total + 3 * GiB,
         "split": split,
+        "outside": [
+            {"kind": "context", "name": "this process's context", "nbytes": 3 * GiB // 4},
+            {"kind": "library", "name": "libnccl.so.2", "nbytes": GiB // 4},
+        ],
         "pools": [
             {"library": "cupy", "live_bytes": GiB, "cached_bytes": 8 * GiB, "remedy": "trim it"},
             {"library": "torch", "live_bytes": 18 * GiB, "cached_bytes": 0, "remedy": "unsaid"},

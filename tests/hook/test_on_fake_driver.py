@@ -213,7 +213,7 @@ def memotable_run(tmp_path, code, *options, **environment):
 
 def test_run_serves_a_program_that_imports_no_known_library(tmp_path):
     done = memotable_run(tmp_path, CLIENT)
-    assert done.stdout == "True 0 False\n", done.stderr
+    assert done.stdout == "True 0 True\n", done.stderr
     assert re.match(COPIED, done.stderr)
     assert "not timed: 8.0 MiB in pinned, captured, 2D or batched copies" in done.stderr
     assert "not timed: 300 B in 3 copies under 1 MiB" in done.stderr
@@ -225,7 +225,7 @@ def test_run_serves_and_counts_a_workers_copies(tmp_path, options, pageable, sta
     worker = start + CLIENT
     code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
     done = memotable_run(tmp_path, code, *options)
-    assert done.stdout == f"True {pageable} {bool(start)}\n", done.stderr
+    assert done.stdout == f"True {pageable} {bool(start) or not options}\n", done.stderr
     assert bool(re.match(COPIED, done.stderr)) == (not pageable)
 
 

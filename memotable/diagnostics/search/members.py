@@ -5,9 +5,10 @@ the answer is `layers[3].cache` and not `layers[3]`. A closure's variable is alw
 own, since a hook's list is no part of the layer that the hook is on.
 """
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from types import CellType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ from memotable.libraries import peek
 MAX_MEMBERS = 8
 _MAX_OPENED = 200  # Objects opened for one holder.
 _MAX_ATTRIBUTES = 1000  # A larger dict is no PyTorch module's, and is not read.
+_CONTAINERS, _MIN_CONTAINER_ITEMS = (list, deque, set, dict), 4
 _TORCH_MODULE_DICTS = "_modules", "_parameters", "_buffers"
 
 
@@ -75,6 +77,14 @@ class Members:
         return [
             Member(n, int(self._nbytes[n]), int(self._arrays[n])) for n in members[:MAX_MEMBERS]
         ]
+
+    def length(self, node: int) -> int:
+        """The items of a list, deque, set or dict that many arrays hang from, or else 0."""
+        obj = self._walk.nodes[node]
+        cls: Any = next((cls for cls in _CONTAINERS if peek.is_a(obj, cls)), None)
+        if cls is None or self._is_attribute_table(node):
+            return 0
+        return cls.__len__(obj) if len(self._tree.children(node)) >= _MIN_CONTAINER_ITEMS else 0
 
     def contains(self, member: int, nodes: Integers) -> NDArray[np.bool_]:
         """For each array's node, whether it is counted in this member."""

@@ -20,6 +20,8 @@ class Contents:
     also_held_by: list[str] = field(default_factory=list)
     # Of a holder that has others, the large members that none of them holds.
     unshared_parts: list[str] = field(default_factory=list)
+    # The lengths of the holder and of those members that are plain containers of many arrays.
+    containers: dict[str, int] = field(default_factory=dict)
 
 
 class Opener:
@@ -58,6 +60,9 @@ class Opener:
             named = [(name(member.node), member) for member in self._members.largest(nodes)]
             named = [(part, member) for part, member in named if part != path]
             contents.parts = [(part, member.nbytes, member.arrays) for part, member in named]
+            lengths = {part: self._members.length(member.node) for part, member in named}
+            lengths[path] = self._members.length(nodes[0])
+            contents.containers = {part: length for part, length in lengths.items() if length}
             try:
                 arrays = self._arrays[np.isin(self._holders, nodes)]
                 contents.also_held_by = self._other_holders(path, nodes[0], arrays)

@@ -11,6 +11,7 @@ from memotable.hook.patches import Patches
 from memotable.hook.state import HookState
 from memotable.libraries.cupy.framework import OUT_OF_MEMORY
 from memotable.memory import reclaim_stages
+from memotable.pressure.looks import looks
 
 Allocator = Callable[[int], Any]
 
@@ -100,6 +101,7 @@ class AllocatorGuard:
                 return reclaim_stages.retry_with_reclaim(
                     context, nbytes, lambda: framework.call_allocator(allocator, nbytes)
                 )
+        looks.give_back_other_pools("cupy")
         return allocator(nbytes)  # The error must be the allocator's own.
 
 

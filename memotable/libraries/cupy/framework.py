@@ -24,7 +24,7 @@ from memotable.cuda.framework import (
 )
 from memotable.errors import BackendError
 from memotable.host.layout import Order
-from memotable.libraries.cupy.memory import allocator_of, pools
+from memotable.libraries.cupy.memory import allocator_of, limit_of, pools
 from memotable.libraries.memory import of_all_libraries
 from memotable.libraries.modules import imported, release_of
 from memotable.libraries.torch.memory import started_torch
@@ -239,11 +239,8 @@ class CupyFramework(Framework):
     def cap_of(self, allocator: Allocator | None = None) -> Cap | None:
         if (cupy := self._usable()) is None:
             return None
-        pool = getattr(allocator or allocator_of(cupy), "__self__", None)
-        # The async pool's limit only says how much it keeps, and refuses nothing.
-        if isinstance(pool, cupy.cuda.MemoryPool) and (limit := pool.get_limit()):
-            return Cap(pool, limit, pool.total_bytes())
-        return None
+        pool: Any = getattr(allocator or allocator_of(cupy), "__self__", None)
+        return Cap(pool, limit, pool.total_bytes()) if (limit := limit_of(pool)) else None
 
     def is_foreign_pool(self, pool: object) -> bool:
         return any(pool is known for known in pools())

@@ -32,8 +32,16 @@ def pools() -> list[Any]:
     return [default]
 
 
+def limit_of(pool: Any) -> int | None:
+    """The async pool's limit only says how much it keeps, and refuses nothing."""
+    return (isinstance(pool, imported("cupy").cuda.MemoryPool) and pool.get_limit()) or None
+
+
 class CupyMemory(LibraryMemory):
     name = "cupy"
+    allocator_files = ("/cupy_backends/",)
+    limit_setting = "the pool's set_limit, or CUPY_GPU_MEMORY_LIMIT"
+    out_of_memory_message = r"Out of memory allocating (?P<size>[\d,]+) (?P<unit>b)ytes"
 
     @functools.cached_property
     def _array_class(self) -> type:
@@ -69,6 +77,9 @@ class CupyMemory(LibraryMemory):
         figures = [(pool.used_bytes(), pool.total_bytes()) for pool in pools()]
         live, total = sum(live for live, _ in figures), sum(total for _, total in figures)
         return PoolUsage(live, max(total - live, 0)) if total else None
+
+    def limit(self, device: int, total: int) -> int | None:
+        return limit_of(pools()[-1])
 
     def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         areas = {

@@ -24,6 +24,13 @@ def ordinal_of(device: Any) -> int:
 
 class JaxMemory(LibraryMemory):
     name = "jax"
+    allocator_files = ("xla_cuda_plugin",)
+    can_trim = False
+    waits_for_room = True
+    limit_setting = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    out_of_memory_message = (
+        r"RESOURCE_EXHAUSTED.*?to allocate (request for )?(?P<size>[\d.]+) ?(?P<unit>[bBKMGT])"
+    )
 
     def array_types(self) -> tuple[type, ...]:
         return peek.imported_classes("jax._src.array", "ArrayImpl")
@@ -56,11 +63,13 @@ class JaxMemory(LibraryMemory):
         return [ordinal for ordinal in _started_devices() if self.pool(ordinal)]
 
     def pool(self, device: int) -> PoolUsage | None:
-        found = _started_devices().get(device)
-        stats = (found and found.memory_stats()) or {}  # The platform allocator keeps none.
+        stats = _memory_stats(device)
         live = stats.get("bytes_in_use", 0)
         total = max(stats.get("pool_bytes", 0), live)
         return PoolUsage(live, total - live, _pool_remedy()) if total else None
+
+    def limit(self, device: int, total: int) -> int | None:
+        return _memory_stats(device).get("bytes_limit")
 
     def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         found = _started_devices().get(device)
@@ -72,6 +81,11 @@ class JaxMemory(LibraryMemory):
     def clear_caches(self, device: int) -> None:
         if device in _started_devices():
             imported("jax").clear_caches()
+
+
+def _memory_stats(device: int) -> dict[str, int]:
+    found = _started_devices().get(device)
+    return (found and found.memory_stats()) or {}  # The platform allocator keeps none.
 
 
 def _pool_remedy() -> str:

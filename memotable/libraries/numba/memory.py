@@ -11,6 +11,7 @@ _DRIVER = "numba.cuda.cudadrv.driver"
 
 class NumbaMemory(LibraryMemory):
     name = "numba"
+    allocator_files = "/cudadrv/driver.py", "/cuda/bindings/", "/cuda/core/"
 
     def array_types(self) -> tuple[type, ...]:
         return peek.imported_classes("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase")

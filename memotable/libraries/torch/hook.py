@@ -28,7 +28,9 @@ from memotable.host.memory import address
 from memotable.libraries.inputs import owner_of, owner_of_storage
 from memotable.libraries.torch import tensors
 from memotable.libraries.torch.checkpoints import MappedLoads
+from memotable.libraries.torch.memory import memory_fraction
 from memotable.libraries.torch.stand_ins import StandIn, hide_from_compiler
+from memotable.pressure.looks import Looks, looks
 
 Tensor = Any
 
@@ -70,7 +72,7 @@ class TorchAdapter(Adapter):
 
     def patch(self) -> None:
         torch = self._torch
-        hide_from_compiler(torch, UploadListener.ask, UploadListener.note)
+        hide_from_compiler(torch, UploadListener.ask, UploadListener.note, Looks.on_main_thread)
         for name in _METHODS:
             loader.engine().wrap_method(torch._C.TensorBase, name, self._listener, name == "copy_")
         for name in "as_tensor", "tensor", "asarray":
@@ -87,6 +89,8 @@ class TorchAdapter(Adapter):
         self.wrap(torch.serialization, "_get_restore_location", loads.wrap_get_restore)
         for name in filter(partial(hasattr, torch._C), _EMPTY_CACHE):
             self.wrap(torch._C, name, lambda stock: StandIn(torch, stock, self.emptying(stock)))
+        if hasattr(torch._C, "_cuda_setMemoryFraction"):
+            self.wrap(torch._C, "_cuda_setMemoryFraction", self._wrap_set_fraction)
 
     def remove(self) -> None:
         loader.engine().unwrap_methods(self._listener)
@@ -97,8 +101,8 @@ class TorchAdapter(Adapter):
         if not (self._has_limit and cuda.is_initialized()):
             return None
         try:
-            fraction = self._memory_fraction(device.ordinal)
-        except RuntimeError as error:  # A pluggable allocator, such as RMM, has no such limit.
+            fraction = memory_fraction(self._torch, device.ordinal)
+        except RuntimeError as error:
             contain(error)
             self._has_limit = False
             return None
@@ -106,14 +110,12 @@ class TorchAdapter(Adapter):
             return None
         return int(fraction * device.total - cuda.memory_reserved(device.ordinal))
 
-    def _memory_fraction(self, ordinal: int) -> float:
-        native, cuda = self._torch._C, self._torch.cuda
-        if ordinal == native._cuda_getDevice():  # Every large upload comes here.
-            return float(native._cuda_getMemoryFraction(ordinal))
-        if ordinal >= cuda.device_count():
-            return 1.0
-        with cuda.device(ordinal):  # Some versions would leave that device current.
-            return float(native._cuda_getMemoryFraction(ordinal))
+    def _wrap_set_fraction(self, stock: Callable[..., None]) -> Any:
+        def set_fraction(*args: Any, **options: Any) -> None:
+            stock(*args, **options)
+            looks.look_at_next_allocation()
+
+        return StandIn(self._torch, stock, set_fraction)
 
     def _find_owner(self, source: Any) -> tuple[object, Span] | None:
         if type(source) in self._plain:

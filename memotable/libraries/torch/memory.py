@@ -23,8 +23,11 @@ from memotable.libraries.memory import (
 )
 from memotable.libraries.modules import imported
 from memotable.libraries.torch.autograd import checkpoint_inputs, walk_graphs
+from memotable.libraries.torch.roles import count_roles
 from memotable.sizes import KiB, MiB
 
+_ALLOCATOR_VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+_POOL_SIZES = "reserved_bytes", "allocated_bytes"
 _CSR_PARTS = "crow_indices", "col_indices", "values"
 _CSC_PARTS = "ccol_indices", "row_indices", "values"
 _SPARSE_PARTS = {
@@ -48,8 +51,26 @@ def ordinal_of(device: Any) -> int | None:
     return device.index if kind == "cuda" else HOST if kind == "cpu" else None
 
 
+def memory_fraction(torch: Any, device: int) -> float:
+    """This raises RuntimeError for a pluggable allocator, such as RMM, which has no such limit."""
+    native, cuda = torch._C, torch.cuda
+    if device == native._cuda_getDevice():  # Every large upload comes here.
+        return float(native._cuda_getMemoryFraction(device))
+    if device >= cuda.device_count():
+        return 1.0
+    with cuda.device(device):  # Some versions would leave that device current.
+        return float(native._cuda_getMemoryFraction(device))
+
+
 class TorchMemory(LibraryMemory):
     name = "torch"
+    allocator_files = ("libc10_cuda",)
+    limit_setting = "torch.cuda.set_per_process_memory_fraction"
+    out_of_memory_message = (
+        r"(CUDA out of memory|OutOfMemoryError Allocation on device)"
+        r"(.*?(Tried to allocate|Requested *:) (?P<size>[\d.]+) (?P<unit>[bKMG]))?"
+        r"(\w+\. GPU (?P<device>\d+))?"
+    )
 
     @functools.cached_property
     def _extension(self) -> dict[str, Any]:
@@ -140,16 +161,27 @@ class TorchMemory(LibraryMemory):
             links.extend((id(arrays[position]), id(node)))
         return walk_graphs(roots, seen, links) if roots else iter(())
 
+    def roles(self, device: int, error: BaseException, deadline: float) -> dict[str, int]:
+        roles: dict[str, int] = {}
+        self.run_without_user_hooks(
+            lambda: roles.update(count_roles(self, device, error, deadline))
+        )
+        return roles
+
     def devices(self) -> list[int]:
         if (torch := started_torch()) is None:
             return []
         return list(filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
 
     def pool(self, device: int) -> PoolUsage | None:
-        if (torch := started_torch()) is None or not (total := torch.cuda.memory_reserved(device)):
-            return None
-        live = torch.cuda.memory_allocated(device)
-        return PoolUsage(live, max(total - live, 0))
+        # `memory_reserved` and its kin each flatten and sort all of these.
+        stats = torch.cuda.memory_stats_as_nested_dict(device) if (torch := started_torch()) else {}
+        total, live = (stats.get(name, {}).get("all", {}).get("current", 0) for name in _POOL_SIZES)
+        return PoolUsage(live, max(total - live, 0)) if total else None
+
+    def limit(self, device: int, total: int) -> int | None:
+        fraction = memory_fraction(started_torch(), device)
+        return int(fraction * total) if fraction < 1 else None
 
     def caches_and_segments(self, device: int) -> tuple[list[LibraryCache], list[Segment]]:
         if (torch := started_torch()) is None:
@@ -184,6 +216,12 @@ class TorchMemory(LibraryMemory):
             if 0 < each["active_size"] < each["total_size"] and not each.get("is_expandable")
         ]
         return [cache for cache in caches if cache.nbytes != 0], split
+
+    def fragmentation_remedy(self) -> str:
+        settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
+        if "expandable_segments:True" in settings.replace(" ", ""):
+            return super().fragmentation_remedy()
+        return f"start it with {_ALLOCATOR_VARIABLES[0]}=expandable_segments:True"
 
     def pinned_cache(self) -> LibraryCache | None:
         if (torch := started_torch()) is None:

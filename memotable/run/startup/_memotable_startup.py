@@ -1,9 +1,10 @@
-"""Joins a process to the run, once it has imported a GPU library or memotable.
+"""Joins a process to the run, once it imports a GPU library or memotable, or uses a device.
 
 The main process and its workers all start here. Until then only the interposer is loaded, so other
 programs pay little. It runs on Python 3.7 and later, and cannot count on memotable being installed.
 """
 
+import _thread
 import atexit
 import os
 import sys
@@ -99,6 +100,9 @@ class _Process:
 
     def join(self) -> None:
         """This runs inside the program's own import, which must not fail."""
+        engine = _engine()
+        if engine:
+            engine.set_lookers()
         if "memotable" in sys.modules and "numpy" not in sys.modules:
             return  # Only `memotable run` imports the one without the other. It starts its own run.
         is_worker = os.getpid() != self._main_pid
@@ -114,9 +118,23 @@ class _Process:
             for name in _IMPORTED_LATER if scope.hidden and self._member else ():
                 _try_to_import(name)
 
+    def join_at_first_allocation(self, engine: "Any") -> None:
+        """This is for libraries that memotable does not know. The hook then takes the looks."""
+
+        def on_main_thread() -> None:
+            if self.finder.waiting and not self.finder.importing:
+                self.finder.waiting = False
+                self.join()
+
+        def on_watcher(thread: int) -> None:
+            engine.look_on_main_thread()
+
+        engine.set_lookers(on_main_thread, on_watcher, _thread.get_ident())
+        atexit.register(engine.set_lookers)
+
     def leave_counts(self) -> None:
         """As a worker exits, report the copies that it and its forks have made without joining."""
-        engine = sys.modules["_memotable_interposer"].engine
+        engine = _engine()
         if engine and os.getpid() == self._first_pid != self._main_pid:
             counts = engine.first_counts_as_bytes()
             if any(counts):
@@ -155,6 +173,12 @@ def start(our_imports: "type[OurImports]", interpose: "Callable[[bool], str | No
         process.join()
     else:
         sys.meta_path.insert(0, process.finder)
+        if _engine():
+            process.join_at_first_allocation(_engine())
+
+
+def _engine() -> "Any":
+    return sys.modules["_memotable_interposer"].engine
 
 
 def _try_to_import(name: str) -> None:

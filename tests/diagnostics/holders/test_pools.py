@@ -201,8 +201,10 @@ class TorchCuda:
     def memory_reserved(self, device):
         return sum(segment["total_size"] for segment in self.segments)
 
-    def memory_allocated(self, device):
-        return sum(segment["active_size"] for segment in self.segments)
+    def memory_stats_as_nested_dict(self, device):
+        live = sum(segment["active_size"] for segment in self.segments)
+        sizes = {"reserved_bytes": self.memory_reserved(device), "allocated_bytes": live}
+        return {name: {"all": {"current": nbytes}} for name, nbytes in sizes.items()}
 
     def host_memory_stats(self):
         return {"allocated_bytes.current": self.pinned}

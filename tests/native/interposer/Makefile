@@ -1,7 +1,7 @@
 # Builds the scenarios and the libraries that they load, for the Makefile above.
 FAKE = ../../fake_cuda
-ENGINE = $(addprefix $(SOURCES)/,copies.c cuda.c image.c interposer.c job.c kernels.c rebind.c \
-	pages.c registrations.c ring.c ring_pool.c tuning.c workers.c)
+ENGINE = $(addprefix $(SOURCES)/,allocations.c copies.c cuda.c image.c interposer.c job.c kernels.c \
+	pages.c pressure.c rebind.c registrations.c ring.c ring_pool.c siblings.c tuning.c workers.c)
 CHECKED = $(CC) $(FLAGS) -O1 -g -fsanitize=$(SANITIZE) -fno-sanitize-recover=all
 PLAIN = $(CC) $(FLAGS) -O2 -shared -fPIC
 DRIVER = $(OUT)/libcuda.so.1

@@ -1,0 +1,92 @@
+"""Naming a device's memory that lies outside all pools: by shared library, and by process."""
+
+import functools
+import os
+import uuid
+from collections import Counter
+from typing import Any
+
+import psutil
+
+from memotable.concurrency.interrupts import ignoring
+from memotable.libraries import native_code
+from memotable.sizes import MiB
+
+_MAX_PROCESSES = 3
+# The driver's figure and NVML's differ a little, and no context is this small.
+_MIN_PROCESS_BYTES = 64 * MiB
+
+
+def describe_outside(
+    device: int, identity: bytes | None, used: int, outside: int, pools: dict[str, int]
+) -> list[dict[str, Any]]:
+    """Split `outside`, which is a part of `used`, largest first. `pools` are by library.
+
+    Each part's `kind` is "library", "context", "processes", or "unknown" where the driver does not
+    tell those two apart.
+    """
+    parts, left = [], outside
+
+    def add(kind: str, name: str, nbytes: int) -> None:
+        nonlocal left
+        if (nbytes := min(nbytes, left)) > 0:
+            parts.append({"kind": kind, "name": name, "nbytes": nbytes})
+            left -= nbytes
+
+    for name, nbytes in _bytes_by_library(device, pools).most_common():
+        add("library", name, nbytes)
+    processes = {} if identity is None else _bytes_by_process(identity)
+    # In a container the ids may be the host's. This process has a context, so it must be listed.
+    own = processes.pop(os.getpid(), None) or (len(processes) == 1 and processes.popitem()[1])
+    if not own or own < used - left:
+        add("unknown", "contexts, loaded code and other processes", left)
+    else:
+        if used - own >= _MIN_PROCESS_BYTES:
+            add("processes", _name_processes(processes), used - own)
+        add("context", "this process's context and loaded code", left)
+    return sorted(parts, key=lambda part: -part["nbytes"])
+
+
+def _bytes_by_library(device: int, pools: dict[str, int]) -> Counter[str]:
+    totals, pooled = Counter[str](), Counter(pools)
+    with ignoring(OSError):
+        for file, nbytes in native_code.bytes_by_file(device).items():
+            pool = native_code.pool_of(file) or ""
+            pooled[pool] -= (in_pool := min(nbytes, pooled[pool]))
+            totals[_title(file)] += nbytes - in_pool
+    return totals
+
+
+def _title(file: str) -> str:
+    """An extension module's own name says little, so it gets its package's too."""
+    name = os.path.basename(file)
+    _, is_installed, inside = file.rpartition("-packages/")
+    return inside if is_installed and not name.startswith("lib") else name or "unknown code"
+
+
+@functools.cache
+def _nvml() -> Any:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml
+
+
+def _bytes_by_process(identity: bytes) -> dict[int, int]:
+    for prefix in "GPU", "MIG":
+        with ignoring(Exception):  # NVML may be missing, or refuse, as it does under WSL.
+            handle = _nvml().nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid.UUID(bytes=identity)}")
+            processes = _nvml().nvmlDeviceGetComputeRunningProcesses(handle)
+            return {each.pid: each.usedGpuMemory or 0 for each in processes}
+    return {}
+
+
+def _name_processes(processes: dict[int, int]) -> str:
+    names = []
+    for pid in sorted(processes, key=lambda pid: -processes[pid])[:_MAX_PROCESSES]:
+        names.append(str(pid))
+        with ignoring(psutil.Error):
+            names[-1] += f" ({psutil.Process(pid).name()})"
+    names += ["more"] * (len(processes) > _MAX_PROCESSES)
+    noun = "process" if len(names) == 1 else "processes"
+    return f"{noun} {' and '.join(names)}" if names else "other processes"

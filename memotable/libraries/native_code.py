@@ -1,0 +1,73 @@
+"""Which shared libraries have allocated device memory, from the interposer's records."""
+
+import bisect
+import functools
+import os
+import struct
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from types import FrameType
+
+from memotable._native import loader
+from memotable.host.mappings import code_mappings
+from memotable.libraries.memory import of_all_libraries
+
+# These only pass a call on, so the library that called them is the one to name.
+_GO_BETWEENS = "libcuda.so", "libcudart", "libffi", "_ctypes."
+
+
+def bytes_by_file(device: int) -> Counter[str]:
+    """The live allocations that the hook has seen. Stream-ordered pools are not among them."""
+    totals: Counter[str] = Counter()
+    if loader.why_unavailable() or not (records := loader.engine().list_allocations()):
+        return totals
+    by_stack: Counter[tuple[int, ...]] = Counter()
+    layout = f"{4 + loader.engine().CALLER_COUNT}Q"
+    for _, _, its_device, nbytes, *stack in struct.iter_unpack(layout, records):
+        by_stack[tuple(stack)] += nbytes * (its_device == device)
+    file_at, ours = _finder(), os.path.realpath(loader.engine().__file__)
+    for addresses, nbytes in by_stack.items():
+        callers = (
+            file
+            for file in map(file_at, addresses)
+            if file and file != ours and not os.path.basename(file).startswith(_GO_BETWEENS)
+        )
+        totals[next(callers, "")] += nbytes
+    return +totals
+
+
+@functools.lru_cache(maxsize=256)
+def pool_of(file: str) -> str | None:
+    """The library whose pool takes its memory through this file."""
+    names = (each.name for each in of_all_libraries() if _contains_any(file, each.allocator_files))
+    return next(names, None)
+
+
+def is_in_python_allocator() -> bool:
+    """Whether this thread is inside an allocator that is written in Python, as Numba's is."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and pool_of(frame.f_code.co_filename) is None:
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_in_native_allocator() -> bool:
+    """Whether an allocator has called back into Python on this thread, and so holds its lock."""
+    addresses, file_at = memoryview(loader.engine().native_stack()).cast("Q"), _finder()
+    return any(pool_of(file) for file in set(map(file_at, addresses)))
+
+
+def _contains_any(text: str, parts: Iterable[str]) -> bool:
+    return any(part in text for part in parts)
+
+
+def _finder() -> Callable[[int], str]:
+    """A function from an address of code to its file, or to "". `dladdr` is far slower."""
+    mappings = code_mappings()
+
+    def file_at(address: int) -> str:
+        index = bisect.bisect(mappings, address, key=lambda mapping: mapping[0]) - 1
+        return mappings[index][2] if index >= 0 and address < mappings[index][1] else ""
+
+    return file_at
