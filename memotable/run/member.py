@@ -8,6 +8,7 @@ from memotable.api import MemoTable, configure_default_table, default_table, sto
 from memotable.cache.store import lru_listeners
 from memotable.concurrency.fork import after_fork
 from memotable.diagnostics.traffic import traffic
+from memotable.pressure.looks import looks
 from memotable.run.budget import SharedBudget
 from memotable.run.ledger import Ledger, open_ledger
 from memotable.run.options import Run
@@ -23,6 +24,7 @@ class Member:
         self.ledger = ledger
         self.recorder = Recorder(ledger)
         self.table: MemoTable | None = None
+        self.relief = looks.totals
         self._undo = contextlib.ExitStack()
         lru_listeners.append(self.recorder.record_table)
         self._undo.callback(lru_listeners.remove, self.recorder.record_table)
@@ -44,6 +46,11 @@ class Member:
             store = store_of(table)
             store.caps.append(SharedBudget(self.ledger, store).cap)
 
+    def record_as_worker(self) -> None:
+        self.recorder.record_traffic()
+        if self.ledger is not None:
+            looks.count_in(self.ledger.new_relief())
+
     def leave(self) -> None:
         global _member
         _member = None
@@ -62,7 +69,7 @@ def join(text: str, is_worker: bool) -> Member | None:
         return Member(run, run.address and open_ledger(run.address))
     if run.address is None:
         return None
-    (member := Member(run, Ledger(run.address))).recorder.record_traffic()
+    (member := Member(run, Ledger(run.address))).record_as_worker()
     return member
 
 
@@ -73,4 +80,4 @@ def _become_worker() -> None:
         if member.ledger is None:
             member.leave()
         else:
-            member.recorder.record_traffic()
+            member.record_as_worker()

@@ -12,7 +12,6 @@ from memotable.diagnostics.traffic import (
     make_row,
     traffic,
 )
-from memotable.pressure.looks import looks
 from memotable.run.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ class Recorder:
         self._ledger = ledger
         self._lrus: OrderedWeakSet[DeviceLRU] = OrderedWeakSet()
         self.counters: list[Counters] = []  # Those of closed tables stay.
-        self.relief = looks.totals
 
     def record_table(self, lru: "DeviceLRU") -> None:
         if self._ledger is not None:
@@ -37,7 +35,6 @@ class Recorder:
         if (ledger := self._ledger) is not None:
             traffic.new_site = lambda *label: ledger.new_site(label)
             traffic.count_in(ledger.new_counts())
-            looks.count_in(ledger.new_relief())
             traffic.left_alone = _RecordedCauses(ledger, traffic.left_alone)
 
     def disown(self) -> None:

@@ -44,7 +44,7 @@ class Summary:
             self._left_alone.add(("the main process", why_unhooked))
         self._unhooked: Counter[str] = Counter()
         counts = [traffic.driver_counts()]
-        self._reliefs = [member.recorder.relief] if member else []
+        self._reliefs = [member.relief] if member else []
         if (ledger := self._ledger) is not None:
             self._reliefs += ledger.reliefs()
             counts += [each for _, each in recorded_counts(ledger)]

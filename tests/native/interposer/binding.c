@@ -120,16 +120,16 @@ SCENARIO(a_sandbox_that_hides_protections) {
 }
 
 SCENARIO(look_ups_change_only_wrapped_functions) {
-    void *unwrapped = dlsym(RTLD_DEFAULT, "cuMemFree_v2"), *found;
+    void *unwrapped = dlsym(RTLD_DEFAULT, "cuMemFreeHost"), *found;
     void *real = dlsym(RTLD_DEFAULT, "cuMemcpyAsync_ptsz");
     int status;
     hook();
     CHECK(!dlerror());
     EQUAL(interposer_original("cuMemcpyAsync_ptsz"), real);
-    CHECK(!interposer_original("cuMemFree_v2"));
+    CHECK(!interposer_original("cuMemFreeHost"));
     MUST(cuGetProcAddress_v2("cuMemcpyAsync", &found, 13000, 2, &status));
     CHECK(found != real && found == dlsym(RTLD_DEFAULT, "cuMemcpyAsync_ptsz"));
-    MUST(cuGetProcAddress_v2("cuMemFree", &found, 13000, 0, &status));
+    MUST(cuGetProcAddress_v2("cuMemFreeHost", &found, 13000, 0, &status));
     EQUAL(found, unwrapped);
     MUST(cuGetProcAddress_v2("missing", &found, 13000, 0, &status));
     CHECK(!found && status);
