@@ -18,6 +18,7 @@ from benchmarks import (
     interposer,
     losses,
     models,
+    pressure,
     programs,
     scaling,
     staging,
@@ -51,6 +52,7 @@ SECTIONS = {
         programs.numba,
         programs.pipelines,
         losses.losses,
+        pressure.pressure,
     )
 }
 

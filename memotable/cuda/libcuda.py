@@ -28,9 +28,9 @@ from memotable.cuda.driver import (
     cannot_start,
 )
 from memotable.cuda.gather import Gather
-from memotable.cuda.probing import probe_points
 from memotable.errors import BackendError, OutOfMemoryError
 from memotable.host import Array, Span
+from memotable.host.memory import PAGE
 from memotable.host.ram import machine_ram
 
 if TYPE_CHECKING:
@@ -486,7 +486,9 @@ class CudaDriver(Driver):
     def find_pinned(self, runs: Array) -> int | None:
         if (native := loader.extension()) is not None:
             return native.find_pinned(runs.tobytes()) or None
-        return next(filter(self.pinned_span, probe_points(runs)), None)
+        # A pin may begin in the middle of a page. It then shows at the start of the next.
+        points = (at for low, high in runs.tolist() for at in (*range(low, high, PAGE), high - 1))
+        return next(filter(self.pinned_span, points), None)
 
     def start_pin_search(self, pages: Span) -> Callable[[], int | None]:
         if loader.why_unavailable():

@@ -78,12 +78,26 @@ def aio_on_an_old_kernel(monkeypatch):
         yield
 
 
+@contextlib.contextmanager
+def fuse_file(monkeypatch):
+    """A file in /proc stands for it, since a real one needs a server and the right to mount."""
+    read = direct_io._read
+    with monkeypatch.context() as patch, open("/proc/version"):
+        patch.setattr(
+            direct_io, "_read", lambda path: read(path).replace(b" - proc ", b" - fuse.s3fs ")
+        )
+        direct_io._fuse_mounts.cache_clear()
+        yield
+    direct_io._fuse_mounts.cache_clear()
+
+
 MEANS = {
     "direct reads": lambda _: direct_file(b""),
     "io_uring": lambda _: fixed_buffer(paged(4 * KiB)),
     "Linux AIO": lambda _: aio_context(),
     "uses Linux AIO": aio_on_an_old_kernel,
     "RDMA": rdma,
+    "FUSE": fuse_file,
 }
 
 

@@ -299,9 +299,14 @@ def test_an_allocation_gets_the_room_of_idle_entries_which_count_as_free():
 
 @pytest.mark.watch
 @pytest.mark.parametrize("mib", [4, 32])
-def test_without_the_hook_a_registered_inner_page_is_found_too(mib):
+@pytest.mark.parametrize("has_extension", [True, False])
+def test_without_the_hook_a_registered_inner_page_is_found_too(mib, has_extension):
     run(f"""
         import fake_arrays
+        from memotable._native import loader
+
+        if not {has_extension}:
+            loader.extension, loader.why_unavailable = lambda: None, lambda: "it was not built"
 
         fake_arrays.use_bare_arrays()
         cu.start()
