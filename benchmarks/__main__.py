@@ -26,7 +26,6 @@ from benchmarks import (
     uploads,
     views,
 )
-from benchmarks.chart import draw
 from memotable.detect.registry import registry
 
 SECTIONS = {
@@ -80,12 +79,9 @@ def main() -> None:
     )
     parser.add_argument("sections", nargs="*", help="by default, all")
     parser.add_argument("--json", type=Path, help="write the results here")
-    parser.add_argument("--chart", type=Path, help="draw the main section here, as SVG")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
-    if options.chart and options.sections and "main" not in options.sections:
-        parser.error("--chart needs the main section")
     if memotable.default_table().backend.name != "cuda":
         parser.error("timings need a real GPU, but MEMOTABLE_BACKEND names the emulator")
     results: dict[str, object] = {}
@@ -102,8 +98,6 @@ def main() -> None:
         memotable.reclaim(evict=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1) + "\n")
-    if options.chart:
-        options.chart.write_text(draw(results))
 
 
 main()

@@ -179,7 +179,7 @@ def remainder_line(data: Record, shown: int) -> str:
     nbytes = sum(row["nbytes"] for row in rest) + remainder["nbytes"]
     parts = {
         "that is live, but has no holder that Python can see": remainder["unheld_bytes"],
-        "outside all pools (contexts, loaded code, other processes)": remainder["other_bytes"],
+        "outside all pools (contexts, other code, other processes)": remainder["other_bytes"],
     }
     known = ", and ".join(f"{size(n, signed)} {part}" for part, n in parts.items() if n)
     hidden = f"{size(nbytes, signed)} in {count(number, 'more holder')}" if number else "nothing"

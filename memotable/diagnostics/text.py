@@ -115,10 +115,9 @@ def _device(device: Record) -> Iterator[str]:
         if nbytes := device["split"][part]:
             bar = "#" * round(_BAR_COLUMNS * min(nbytes / max(used, 1), 1))
             rows.append([label, format_size(nbytes), summary.share(nbytes, used), bar])
-    for each in summary.outside_parts(device):
-        size, share = format_size(each["nbytes"]), summary.share(each["nbytes"], used)
-        rows.append([_INDENT + each["name"], size, share, ""])
     yield from _align(rows, "<>><")
+    parts = summary.outside_parts(device)
+    yield from _align([["", format_size(part["nbytes"]), part["name"]] for part in parts], "<><")
     for pool in device["pools"]:
         yield from _wrap(_INDENT, summary.pool_line(pool))
     if contexts := summary.shown_contexts(device):

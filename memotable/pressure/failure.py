@@ -28,15 +28,15 @@ def find_failure(error: BaseException) -> Failure | None:
     if isinstance(error, KeyboardInterrupt) or any(_FROM_A_WORKER.search(t) for _, t in chain):
         return None
     refused = None if loader.why_unavailable() else loader.engine().last_failure()
+    patterns = {library.name: library.out_of_memory_message for library in of_all_libraries()}
     for each, text in chain:
-        patterns = {library.name: library.out_of_memory_message for library in of_all_libraries()}
         if isinstance(each, OutOfMemoryError):
-            return _parse(each, "memotable", re.search(_OUR_MESSAGE, text))
+            return _parse(each, "memotable", re.search(_OUR_MESSAGE, text), None)
         for name, pattern in patterns.items():
             if pattern and (found := re.search(pattern, text, re.DOTALL)):
-                return _parse(each, name, found)
+                return _parse(each, name, found, refused)
         if refused and _ANY_MESSAGE.search(text):
-            return Failure(each, None, refused[0] if refused[0] >= 0 else None, refused[1] or None)
+            return _parse(each, None, None, refused)
     return None
 
 
@@ -55,10 +55,17 @@ def _text(error: BaseException) -> str:
     return " ".join([type(error).__name__, *(each for each in error.args if type(each) is str)])
 
 
-def _parse(error: BaseException, library: str, found: re.Match[str] | None) -> Failure:
+def _parse(
+    error: BaseException,
+    library: str | None,
+    found: re.Match[str] | None,
+    refused: tuple[int, int] | None,
+) -> Failure:
+    """Where the message gives no size, it is that of the allocation that was last `refused`."""
     parts = found.groupdict() if found else {}
     device, size, unit = map(parts.get, ("device", "size", "unit"))
-    nbytes = None
     if size and unit:
         nbytes = int(float(size.replace(",", "")) * 1024 ** "BKMGT".index(unit.upper()))
-    return Failure(error, library, int(device) if device else None, nbytes)
+        return Failure(error, library, int(device) if device else None, nbytes)
+    ordinal, nbytes = refused or (-1, 0)
+    return Failure(error, library, ordinal if ordinal >= 0 else None, nbytes or None)

@@ -49,6 +49,7 @@ def test_numba_gets_its_memory_back(run):
     """
     assert "OUT_OF_MEMORY" in run(code, status=1, hooked=False).stderr
     assert "<dict>['self']" in run(code).stderr
+    assert "Numba asked for 32.0 MiB" in run(f"\n        gc.disable(){code}", status=1).stderr
 
 
 def test_a_library_that_memotable_does_not_know_gets_its_memory_back(run):

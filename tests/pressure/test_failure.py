@@ -32,7 +32,8 @@ class OutOfMemoryError(RuntimeError):
         ),
     ],
 )
-def test_the_library_the_device_and_the_size_are_read(text, expected):
+def test_the_library_the_device_and_the_size_are_read(text, expected, monkeypatch):
+    monkeypatch.setattr("memotable._native.loader.why_unavailable", lambda: "it has seen others")
     assert find_failure(OutOfMemoryError(text))[1:] == expected
     assert find_failure(ExceptionGroup("", [ValueError(), OutOfMemoryError(text)]))[1:] == expected
 

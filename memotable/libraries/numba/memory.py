@@ -12,6 +12,7 @@ _DRIVER = "numba.cuda.cudadrv.driver"
 class NumbaMemory(LibraryMemory):
     name = "numba"
     allocator_files = "/cudadrv/driver.py", "/cuda/bindings/", "/cuda/core/"
+    out_of_memory_message = r"^CudaAPIError .*CUDA_ERROR_OUT_OF_MEMORY"
 
     def array_types(self) -> tuple[type, ...]:
         return peek.imported_classes("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase")
