@@ -1,8 +1,8 @@
 """Derived results: shared arrays that had to be copied out of an entry, as they cannot be windows.
 
 Each is reused while it lives, and counts against the limit if it found room. Making one again takes
-only a copy on the device, so idle ones are released as new ones come. The caller holds the entry's
-lock.
+only a copy on the device, so idle ones are released as new ones come. Otherwise overlapping views
+would hold many times the array. The caller holds the entry's lock.
 """
 
 from collections.abc import Hashable

@@ -1,8 +1,10 @@
 """How the idle entries of a table with `gives_way` make room for others.
 
-Their memory is listed with the interposer, which frees it for any allocator in this process. The
-daemon thread does the rest: it drops the extents that were freed so, evicts the hook's unused
-entries, and polls the device's free memory, since other processes' allocations cannot be seen.
+Most allocators have no retry that Python can reach. So the entries' memory is listed with the
+interposer, which frees it for any allocator in this process. The daemon thread does the rest: it
+drops the extents that were freed so, evicts the hook's unused entries, and polls the device's free
+memory, since other processes' allocations cannot be seen. Without the extension nothing is listed,
+and the daemon still does its part.
 """
 
 import time
@@ -59,7 +61,11 @@ class GivingWay:
         return allocation
 
     def forget_lost(self) -> None:
-        """Evict the extents that the interposer has freed."""
+        """Evict the extents that the interposer has freed.
+
+        The table counts them until a call uses one or this runs: in each round of the daemon, and
+        for a report, `stats` or `reclaim`.
+        """
         freed = self.context.driver.idle_freed_bytes(self.context.device.ordinal)
         if freed != self._known_freed_bytes and self._lru.evict_all(lambda extent: extent.lost):
             self._known_freed_bytes = freed

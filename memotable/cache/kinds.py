@@ -6,6 +6,7 @@ import enum
 class CallKind(enum.Enum):
     COPY = "a private copy"
     FILL = "a copy into an array that a library has allocated, by an explicit call"
+    # The hook never lends: CuPy has no read-only flag, and PyTorch refuses a read-only interface.
     HOOKED = "a copy into an array that a library has allocated, by the hook"
     SHARED = "the entry's own array"
     LOOKUP = "the entry's own array, if that takes no upload"

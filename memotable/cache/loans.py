@@ -1,8 +1,9 @@
 """Lending an extent's memory, and finding out later whether anyone has written to it.
 
-Device arrays have no read-only flag that libraries respect. So each cell of 64 KiB is fingerprinted
-on the device when it is first lent, and again whenever a later call relies on it. An extent that
-was never lent has no `Loan`, and pays nothing.
+Device arrays have no read-only flag that libraries respect, and a write through a read-only mapping
+would end the context. So each cell of 64 KiB is fingerprinted on the device when it is first lent,
+and again whenever a later call relies on it. An extent that was never lent has no `Loan`, and pays
+nothing.
 
 A copy is checked *after* it has been queued. That also catches a write on a stream that memotable
 does not know of, such as JAX's, which could land between an earlier check and the copy.

@@ -106,7 +106,10 @@ class DeviceLRU:
         self._recently_used.add(extent)
 
     def _set_aside_if_lent(self, extent: Extent) -> bool:
-        """Move an extent that has arrays over it to `_lent`, where searches do not meet it."""
+        """Move an extent that has arrays over it to `_lent`, where searches do not meet it.
+
+        A miss then need not walk over everything that the program holds.
+        """
         if (lease := extent.lease()) is None:
             return False
         held = _LeaseRef(lease, self._returned.append)

@@ -1,4 +1,9 @@
-"""Bringing a range of an entry up to date: which extents to make, and what to send to them."""
+"""Bringing a range of an entry up to date: which extents to make, and what to send to them.
+
+A new extent is only as large as the gap that it fills, so a slice of a huge array costs a slice.
+Only the range that is asked for is read or protected on the host: the rest may lie beyond the end
+of a file, or a device may be filling it.
+"""
 
 import functools
 
@@ -134,7 +139,11 @@ class RangeUpdate:
                 self._patch(extent, rest)
 
     def _can_absorb(self, parts: list[tuple[int, int, Extent]]) -> bool:
-        """Whether an extent for the range would replace nearly all that serves it now."""
+        """Whether an extent for the range would replace nearly all that serves it now.
+
+        A window needs one extent, and later calls need fewer copies from one. That is worth
+        storing up to an eighth of the range twice.
+        """
         low, high = self._span
         doubled = total([(a, b) for a, b, e in parts if e.start < low or e.stop > high])
         return 8 * doubled <= high - low
@@ -153,7 +162,11 @@ class RangeUpdate:
         return [clip(stale, span) for stale in self.missing if overlap(stale, span)]
 
     def _range_to_move(self, extent: Extent, span: Span) -> Span:
-        """The range that has to move, when `span` of an extent cannot be patched in place."""
+        """The range that has to move, when `span` of an extent cannot be patched in place.
+
+        Live windows keep their values in the old extent. No more than `span` moves, since one
+        small window must not cause a copy of the whole entry.
+        """
         stale = self._stale(span)
         lent = [w for w in lent_ranges(extent) if any(overlap(w, part) for part in stale)]
         if not lent:
@@ -209,7 +222,10 @@ class RangeUpdate:
             loans.check_source(old, spans, stream, self._mode)
 
     def _compact(self, extent: Extent) -> None:
-        """Move the rest out of an extent of which newer ones have taken over more than half."""
+        """Move the rest out of an extent of which newer ones have taken over more than half.
+
+        Otherwise the bytes that serve no range would pile up.
+        """
         served = self._entry.served_by(extent)
         for span in served if 2 * total(served) < extent.nbytes else ():
             if self._entry.extents.within(span) == [(*span, extent)]:  # It may have been evicted.

@@ -34,7 +34,8 @@ class Route(NamedTuple):
 def routes(a: Array, layout: Layout, bounds: Span) -> Iterator[Route]:
     """The routes for `a`, best first. The last one needs no gather, and takes any number of bytes.
 
-    `bounds` are the owner's addresses.
+    `bounds` are the owner's addresses. The last route also serves where the driver cannot compile
+    or load the gather kernel.
     """
     start = address(a)
     if layout.plain and layout.nbytes and bounds[0] <= start <= bounds[1] - layout.nbytes:
@@ -52,10 +53,12 @@ def routes(a: Array, layout: Layout, bounds: Span) -> Iterator[Route]:
         # The owner's own bytes serve every view, if the device can convert them as NumPy would.
         span = low - bounds[0], high - bounds[0]
         if not layout.cast:
+            # The gaps may add a third to the bytes sent. A sparser view is cheaper packed.
             gather, first = _byte_gather(axes, source.itemsize), start - low
             yield Route(Image.of_bytes(*bounds), span, gather, first, distinct * 4 // 3)
         elif (conversion := _conversion(axes, source, dtype)) is not None:
             first = start - low + conversion[1]
+            # At most half may be sent this way, since the next route needs less room.
             max_send_bytes = min(distinct, layout.nbytes) // 2
             yield Route(Image.of_bytes(*bounds), span, conversion[0], first, max_send_bytes)
         # Converting a gap could fail or warn where the view itself does not.
@@ -133,7 +136,11 @@ def widest(gather: Gather, alignment: int) -> Gather:
 def _conversion(
     axes: Axes, source: np.dtype[Any], dtype: np.dtype[Any]
 ) -> tuple[Gather, int] | None:
-    """A gather that converts exactly as NumPy does, and its offset into the first element."""
+    """A gather that converts exactly as NumPy does, and its offset into the first element.
+
+    There is one for a byte swap, for a cast from an integer to an integer, float32 or float64,
+    and for a cast between single and double precision.
+    """
     if source.char not in "bhilqBHILQefdFD" or source.isbuiltin == 2:
         return None
     parts = 2 if source.kind == "c" else 1

@@ -240,6 +240,8 @@ class Monitor:
             if (part := self._readable(span, (start, stop))) != (start, stop):
                 digests.track([part, *subtract((start, stop), [part])])
                 items, self._epoch = digests.pieces.overlapping(span), object()
+        # The device's copy is the only record of what was sent from a trusted or pinned array, or
+        # from one whose arming or hashing has waited for this check.
         if unrecorded := [(start, stop) for start, stop, known in items if known is None]:
             digests.record(unrecorded, read_back(unrecorded))
             self._set_reason(mode, total(unrecorded))
@@ -314,6 +316,9 @@ class Monitor:
 
         `fresh` means that nothing suggests that the spans will be asked for again. `can_read_back`
         means that a check could read the device's copy without waiting for the user's kernels.
+
+        Pages are armed before the copy, since a write between a copy and a later arming would be
+        lost. The entry's lock is held throughout, so no other call sees them clean meanwhile.
         """
         self._epoch = object()
         image, nbytes, is_first = self._image, total(spans), not self.valid

@@ -69,7 +69,11 @@ class Region:
         return [run for logged, runs in self._log if logged > version for run in runs]
 
     def note_huge_pages(self, span: Span) -> None:
-        """Remember the huge pages in `span` before it is protected, for `close` to restore."""
+        """Remember the huge pages in `span` before it is protected, for `close` to restore.
+
+        A write fault splits a huge page, as does protecting a part of it, and that slows the
+        program's own work on the array.
+        """
         if span[1] - span[0] >= HUGE_PAGE and self._huge_pages.gaps(span):
             for run in self.kernel.huge_pages(span):
                 self._huge_pages.add(run)

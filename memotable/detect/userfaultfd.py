@@ -1,6 +1,7 @@
 """Asking Linux which pages were written: userfaultfd write-protection and PAGEMAP_SCAN.
 
-In asynchronous mode the kernel resolves each write fault by itself and only notes the page.
+In asynchronous mode the kernel resolves each write fault by itself and only notes the page. That
+needs no privilege, signal handler or compiled code, and sees writes by C code and system calls too.
 """
 
 import _thread
