@@ -152,8 +152,8 @@ static bool stage(Copy *copy) {
     return status == OK;
 }
 
-/* Wait where the driver does. It reads an async upload's source at once. A download waits first, so
-   that it does not hold a ring for as long as the stream's work takes. */
+/* Wait where the driver does. It starts to read an async upload's source at once. A download waits
+   first, so that it does not hold a ring for as long as the stream's work takes. */
 static bool wait_for_stream(const Copy *copy) {
     if (copy->direction == TO_DEVICE && !copy->is_synchronous) return true;
     uint64_t began = now_ns();

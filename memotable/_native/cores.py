@@ -1,5 +1,7 @@
 """How many threads can run at once, given the CPU affinity and the cgroup quotas.
 
+The engine starts no more than that, since more would only be throttled.
+
 Every process under `memotable run` loads this file by itself at start-up, so it may import only
 modules that Python has loaded already. `host/ram.py` uses its cgroup parser too.
 """

@@ -170,7 +170,8 @@ static bool wait_and_free(const IdleBlock *block) {
     return !cuda.cuMemFreeAsync(block->pointer, block->stream);
 }
 
-/* With the context current. A trim gives back only the blocks whose frees a wait has seen end. */
+/* With the context current. A trim gives back only the blocks whose frees a wait has seen end.
+   Only after the trim can every kind of allocator, and other processes, have the memory. */
 static void trim(const IdleBlock *block) {
     cuda.cuStreamSynchronize(block->stream);
     cuda.cuMemPoolTrimTo(block->pool, 0);

@@ -1,4 +1,5 @@
-/* The device memory of idle entries, which any thread can free without the GIL. */
+/* The device memory of idle entries, which any thread can free without the GIL. An allocation can
+   fail on any thread, and under a library's lock, where waiting for the GIL could deadlock. */
 #pragma once
 
 #include <stdbool.h>

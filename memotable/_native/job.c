@@ -10,9 +10,10 @@ enum {
     MAX_SIGNAL_DELAY_US = 50000,
 };
 
-/* Streaming stores are quicker for a thread, and the device is slow to read what is still in a
-   core's own cache. But once the link is the bound, a piece waits a whole ring's time for it, and
-   has by then reached the shared cache, which the device reads quicker than RAM. */
+/* Streaming stores are quicker for a thread, by a third on a slow host, and the device is slow to
+   read what is still in a core's own cache. But once the link is the bound, a piece waits a whole
+   ring's time for it, and has by then reached the shared cache, which the device reads quicker than
+   RAM. */
 static bool should_stream(const Job *job, const Piece *piece) {
     size_t released = job->released, waiting = released - (size_t)(piece - job->pieces);
     bool waits_for_link = released < job->count && waiting * piece->nbytes <= 2 * job->tuning.batch;

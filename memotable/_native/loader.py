@@ -23,7 +23,10 @@ def engine() -> Any:
 
 
 def extension() -> Any:
-    """The extension module, if it was built. MEMOTABLE_NATIVE=0 turns off only its copies."""
+    """The extension module, if it was built.
+
+    MEMOTABLE_NATIVE=0 turns off the engine and the interposer, but not this: tokens still use it.
+    """
     with ignoring(ImportError):
         return engine()
     return None

@@ -120,7 +120,8 @@ static PyObject *ring_download(PyObject *self, PyObject *arguments) {
 /* This is the task whose callables this thread is calling, if any. */
 static _Thread_local const TaskObject *driven;
 
-/* One thread state lasts for the whole job, since the callables may keep thread-local data. */
+/* One thread state lasts for the whole job, since the callables may keep thread-local data. Only
+   the emulator has callables. There a task's thread takes the GIL, and may run a collection. */
 static void run_with_callables(Task *task) {
     TaskObject *self = (TaskObject *)((char *)task - offsetof(TaskObject, task));
     task->status = INTERRUPTED;
@@ -184,7 +185,8 @@ static void wait_briefly(Task *task) {
     PyEval_RestoreThread(thread);
 }
 
-/* Cancel the job, and return whether its thread has ended. */
+/* Cancel the job, and return whether its thread has ended. Unlike `wait`, this answers no signal:
+   an interrupt can drop a task anywhere, and its host array must outlive the thread. */
 static bool stop(TaskObject *self) {
     self->task.job->cancelled = true;
     while (!self->task.ended && can_wait_for(self)) wait_briefly(&self->task);

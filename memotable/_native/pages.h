@@ -1,4 +1,5 @@
-/* Host pages that are not in RAM yet: those of a new array, or of a file that is not cached. */
+/* Host pages that are not in RAM yet: those of a new array, or of a file that is not cached.
+   Callers pass only the range that is being copied, since the rest may lie beyond a file's end. */
 #pragma once
 
 #include <stdbool.h>

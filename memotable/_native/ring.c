@@ -105,7 +105,8 @@ static Status take_over(Ring *ring, JobKind kind, Target target) {
     return OK;
 }
 
-/* Pieces that are adjacent in the image are adjacent in the ring too, except where it wraps. */
+/* Pieces that are adjacent in the image are adjacent in the ring too, except where it wraps. So
+   small pieces, which keep all threads busy, merge into large copies, which keep the link busy. */
 static void place_pieces(const Ring *ring, Job *job) {
     uint64_t position = ring->head;
     for (Piece *piece = job->pieces; piece < job->pieces + job->count; piece++) {

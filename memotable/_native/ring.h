@@ -7,7 +7,8 @@
 
 enum { MAX_EVENTS = 64, MIN_RING_SIZE = 4096 };
 
-/* These have the signatures and the result codes of the CUDA driver's functions. */
+/* These have the signatures and the result codes of the CUDA driver's functions. Workers never call
+   them, and so need no context. The emulator fills the table with its own methods. */
 typedef struct {
     int (*copy_to_device)(uint64_t to, const void *from, size_t nbytes, void *stream);
     int (*copy_to_host)(void *to, uint64_t from, size_t nbytes, void *stream);

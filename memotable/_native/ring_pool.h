@@ -1,5 +1,6 @@
 /* The rings of each CUDA context, which the interposer and the explicit calls share. They are made
-   as copies need them, and stay pinned until their context dies. */
+   as copies need them, and stay pinned until their context dies, since unpinning waits for all
+   kernels and blocks launches. Together they take at most 128 MiB for each context. */
 #pragma once
 
 #include "ring.h"

@@ -42,7 +42,10 @@ def _round_up(nbytes: int) -> int:
 
 
 def _signal_us() -> int:
-    """Python runs signal handlers only on the main thread, so no other takes the GIL to look."""
+    """Python runs signal handlers only on the main thread, so no other takes the GIL to look.
+
+    The main thread looks every 5 ms, so that Ctrl-C is answered during a long copy.
+    """
     return 5000 if threading.get_ident() == threading.main_thread().ident else 0
 
 

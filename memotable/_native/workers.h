@@ -1,5 +1,9 @@
 /* One pool of threads that help any number of callers. A caller never depends on them: it must be
-   able to do all of its work itself. They block all signals, and a forked child starts its own. */
+   able to do all of its work itself, since a thread can wake late or fail to start. They block all
+   signals, and a forked child starts its own.
+
+   Workers run no Python. They would wait for the GIL, and the collector could run a finalizer on
+   one while the caller holds a lock that the finalizer needs. */
 #pragma once
 
 #include <stdbool.h>

@@ -42,6 +42,7 @@ def assign(context: Context, target: DeviceArray, source: DeviceArray, stream: S
     if not target.nbytes:
         return
     to, of = framework.inspect(target), framework.inspect(source)
+    # CuPy's `copyto`, like `ndarray.set` and `with Device()`, switches to the primary context.
     alike = to.order and (to.order, to.device, target.dtype) == (of.order, of.device, source.dtype)
     if alike and abs(to.ptr - of.ptr) >= target.nbytes:
         driver.copy_on_device(to.ptr, of.ptr, target.nbytes, stream.handle)

@@ -116,6 +116,7 @@ def upload_async(
         if not layout.nbytes or layout.plain:
             pin = _pin(context, copy.host, worthwhile=False)
         # On an idle stream the engine has sent an array sooner than the driver could pin it.
+        # Behind a busy one the ring would fill, so the array is pinned or goes via a temporary.
         idle = pin is None and _becomes_idle_soon(context, stream, layout.nbytes)
         if pin is None and layout.plain and (not idle or loader.why_unavailable()):
             worthwhile = layout.nbytes >= _MIN_PINNED_BYTES and _most_of_owner(copy.host)

@@ -312,7 +312,10 @@ class Driver(ABC):
 
     @abstractmethod
     def pin(self, span: Span, read_only: bool) -> None:
-        """Pin for all contexts, until `unpin` or the death of the current one."""
+        """Pin for all contexts, until `unpin` or the death of the current one.
+
+        The driver refuses a range that overlaps a pin, and a read-only mapping without `read_only`.
+        """
 
     @abstractmethod
     def unpin(self, start: int) -> None: ...

@@ -3,6 +3,9 @@
 While it is *listed*, each use takes it, queues the work, and gives it back with an event on the
 work's stream. So those events are all that a free must wait for. An array's uses cannot be seen,
 so lending *withdraws* it, and it is then an ordinary allocation until `relist` succeeds.
+
+A block has one event for each stream, so a hit records one and never needs its stream again. Blocks
+share only their pool, so a copy that is queued behind a kernel holds up no other entry.
 """
 
 from collections.abc import Callable
@@ -93,6 +96,7 @@ class IdleAllocation(Allocation):
         """As for any allocation, but while listed, return False if another stream's use is queued.
 
         That use may be behind a kernel, for which the program's own copy would not have waited.
+        A refresh then goes to a new extent.
         """
         if not self.is_listed:
             return super().follow_uses(stream)

@@ -1,4 +1,8 @@
-"""The one rule for which idle block may serve a request."""
+"""The one rule for which idle block may serve a request.
+
+`CachingResource` and a pipeline's `BlockPool` both use it. Only the resource needs an event to tell
+when a block is idle: a pipeline orders all work on its blocks, and so can lend one that is in use.
+"""
 
 from collections.abc import Iterable
 from typing import Protocol, TypeVar

@@ -28,7 +28,10 @@ class Refusal:
         return [cap] if (cap := self._context.framework.cap_of()) else []
 
     def is_hopeless(self) -> bool:
-        """Whether the request would be refused even if nothing else were allocated."""
+        """Whether the request would be refused even if nothing else were allocated.
+
+        Nothing is evicted or collected for such a request.
+        """
         return self.nbytes > min([self._context.device.total, *(c.limit for c in self._caps())])
 
     def cap(self) -> Cap | None:

@@ -46,7 +46,11 @@ class BackgroundCopy:
         return self._task is not None and not self._task.done()
 
     def start(self) -> None:
-        """Hand the copy to the engine, if it is worth a thread and a ring is free."""
+        """Hand the copy to the engine, if it is worth a thread and a ring is free.
+
+        The ring is claimed before the thread starts, so the caller learns at once from `started`
+        whether it must make the copy itself.
+        """
         image, nbytes, stream = self._image, self._image.nbytes, self._stream.handle
         if self._task or is_small(nbytes) or not (described := native.describe(image)):
             return

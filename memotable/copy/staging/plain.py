@@ -1,7 +1,8 @@
 """Copies on the calling thread alone, from and to pageable memory that the driver stages itself.
 
 This path serves small copies, casts that only NumPy can do, and any copy when there is no engine or
-no free ring. The driver has finished with pageable memory when its call returns.
+no free ring. The driver has finished with pageable memory when its call returns. It reads an
+upload's first 2 MiB without waiting for the stream, however large the upload is.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """Choosing among a context's pinned rings.
 
-A ring serves one copy at a time, and one stream until its copies have ended.
+A ring serves one copy at a time, and one stream until its copies have ended. An upload returns
+before they end, and the next one must never wait for another stream's work.
 """
 
 from collections.abc import Iterator

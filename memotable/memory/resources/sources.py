@@ -238,7 +238,11 @@ class DefaultPool(PoolResource):
 
 
 def default_resource(context: Context) -> Resource:
-    """The pool in a primary context. Elsewhere, plain blocks, which go with their context."""
+    """The pool in a primary context. Elsewhere, plain blocks, which go with their context.
+
+    Unlike `cuMemFree`, a pool's frees and trims neither wait for kernels nor block launches. But
+    its blocks outlive their context, and a context that the user made may be destroyed at any time.
+    """
     backend, device = context.backend, context.device
     if not context.primary:
         return DriverResource(backend)
