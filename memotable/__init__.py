@@ -49,7 +49,8 @@ __all__ = [
 ]
 
 # These names need NumPy, which would slow the start and the end of every `memotable run`. Neither
-# uses them, and the program in between imports the package as usual.
+# uses them, and the program in between imports the package as usual. Anywhere else they load at
+# once, since a late import can fail in a signal handler, a finalizer or a forked child.
 _command = sys.orig_argv[-len(sys.argv) :]  # While `-m` imports a package, `argv` does not name it.
 _program = os.path.splitext(os.path.basename(_command[0]))[0] if _command else None
 _is_starting = _command[1:2] == ["run"] and _program == "memotable"

@@ -57,14 +57,13 @@
       (, pool, stream))                                                                            \
     X(FREE, cuMemFree_v2, )                                                                        \
     X(FREE, cuMemRelease, )                                                                        \
-    X(BEGIN_CAPTURE, cuStreamBeginCapture_v2, (), ())                                              \
-    X(BEGIN_CAPTURE, cuStreamBeginCapture_v2_ptsz, (), ())                                         \
-    X(BEGIN_CAPTURE, cuStreamBeginCaptureToGraph,                                                  \
-      (void *graph, void *nodes, void *edges, size_t count, ), (graph, nodes, edges, count, ))     \
-    X(BEGIN_CAPTURE, cuStreamBeginCaptureToGraph_ptsz,                                             \
-      (void *graph, void *nodes, void *edges, size_t count, ), (graph, nodes, edges, count, ))     \
+    X(BEGIN_CAPTURE, cuStreamBeginCapture_v2, LEGACY)                                              \
+    X(BEGIN_CAPTURE, cuStreamBeginCapture_v2_ptsz, PER_THREAD)                                     \
+    X(BEGIN_CAPTURE_TO_GRAPH, cuStreamBeginCaptureToGraph, LEGACY)                                 \
+    X(BEGIN_CAPTURE_TO_GRAPH, cuStreamBeginCaptureToGraph_ptsz, PER_THREAD)                        \
     X(END_CAPTURE, cuStreamEndCapture, LEGACY)                                                     \
     X(END_CAPTURE, cuStreamEndCapture_ptsz, PER_THREAD)                                            \
+    X(WRITTEN_OUT, cuStreamDestroy_v2, )                                                           \
     X(WRITTEN_OUT, cuMemCreate, )                                                                  \
     X(WRITTEN_OUT, cuMemGetInfo_v2, )                                                              \
     X(WRITTEN_OUT, cuMemHostRegister, )                                                            \
@@ -229,12 +228,22 @@ static void note_allocation(uint64_t key, bool is_handle, int device, size_t nby
         return REAL(name)(key);                                                                    \
     }
 
-#define BEGIN_CAPTURE(name, parameters, arguments)                                                 \
-    static int wrap_##name(void *stream, LIST parameters int mode) {                               \
-        pressure.open_captures++;                                                                  \
-        int result = REAL(name)(stream, LIST arguments mode);                                      \
-        if (result) pressure_note_capture_end();                                                   \
-        return result;                                                                             \
+#define CAPTURE(call, stream)                                                                      \
+    pressure_note_capture(stream);                                                                 \
+    int result = call;                                                                             \
+    if (result) pressure_note_capture_end(stream);                                                 \
+    return result;
+
+#define BEGIN_CAPTURE(name, null_stream)                                                           \
+    static int wrap_##name(void *stream, int mode) {                                               \
+        CAPTURE(REAL(name)(stream, mode), stream ? stream : null_stream)                           \
+    }
+
+#define BEGIN_CAPTURE_TO_GRAPH(name, null_stream)                                                  \
+    static int wrap_##name(void *stream, void *graph, void *nodes, void *edges, size_t count,      \
+                           int mode) {                                                             \
+        CAPTURE(REAL(name)(stream, graph, nodes, edges, count, mode),                              \
+                stream ? stream : null_stream)                                                     \
     }
 
 static bool is_capturing(void *stream) {
@@ -245,16 +254,21 @@ static bool is_capturing(void *stream) {
 /* An error may or may not have ended the capture. */
 #define END_CAPTURE(name, null_stream)                                                             \
     static int wrap_##name(void *stream, void *graph) {                                            \
-        bool was_capturing = is_capturing(stream ? stream : null_stream);                          \
+        void *origin = stream ? stream : null_stream;                                              \
+        bool was_capturing = is_capturing(origin);                                                 \
         int result = REAL(name)(stream, graph);                                                    \
-        if (was_capturing && !is_capturing(stream ? stream : null_stream))                         \
-            pressure_note_capture_end();                                                           \
+        if (was_capturing && !is_capturing(origin)) pressure_note_capture_end(origin);             \
         return result;                                                                             \
     }
 
 #define WRITTEN_OUT(...)
 #define DEFINE(kind, ...) kind(__VA_ARGS__)
 ENTRY_POINTS(DEFINE)
+
+static int wrap_cuStreamDestroy_v2(void *stream) {
+    pressure_note_capture_end(stream);
+    return REAL(cuStreamDestroy_v2)(stream);
+}
 
 /* This is the start of CUmemAllocationProp. */
 typedef struct {

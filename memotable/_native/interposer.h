@@ -13,7 +13,7 @@ const char *interposer_start(size_t core_limit);
    the address of a real function on the heap, and register memory with it unseen. */
 void interposer_is_first(void);
 
-/* From now on, every wrapper only calls the driver. */
+/* From now on, the wrappers change no call. They still note frees, captures and registrations. */
 void interposer_stop(void);
 
 /* The driver's own function behind a wrapper, or NULL if no wrapper has that name. */

@@ -17,9 +17,18 @@ void pressure_note_failure(int device, size_t nbytes) {
     pressure.failures++;
 }
 
-/* A capture that began before the wrappers were bound was never counted. */
-void pressure_note_capture_end(void) {
-    int count = pressure.open_captures;
-    while (count && !atomic_compare_exchange_weak(&pressure.open_captures, &count, count - 1))
-        continue;
+static void *_Atomic capturing_streams[64];
+
+static bool replace_stream(void *old, void *new) {
+    for (size_t i = 0; i < sizeof capturing_streams / sizeof *capturing_streams; i++)
+        if (atomic_compare_exchange_strong(&capturing_streams[i], &(void *){old}, new)) return true;
+    return false;
+}
+
+void pressure_note_capture(void *stream) {
+    if (replace_stream(NULL, stream)) pressure.open_captures++;
+}
+
+void pressure_note_capture_end(void *stream) {
+    if (stream && pressure.open_captures && replace_stream(stream, NULL)) pressure.open_captures--;
 }

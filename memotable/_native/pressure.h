@@ -24,4 +24,7 @@ extern Pressure pressure;
 
 void pressure_note_allocation(Source source, size_t nbytes);
 void pressure_note_failure(int device, size_t nbytes);
-void pressure_note_capture_end(void);
+
+/* Each takes the stream that a capture begins on. Any other stream changes nothing at the end. */
+void pressure_note_capture(void *stream);
+void pressure_note_capture_end(void *stream);

@@ -24,7 +24,9 @@ static int run_pending_call(void *Py_UNUSED(argument)) {
     PyObject *function = Py_NewRef(on_main_thread), *result = PyObject_CallNoArgs(function);
     Py_DECREF(function);
     Py_XDECREF(result);
-    return result ? 0 : -1; /* So Ctrl-C comes out in the program. */
+    /* Ctrl-C must come out in the program, but not a lack of room for the look itself. */
+    if (!result && PyErr_ExceptionMatches(PyExc_RecursionError)) PyErr_Clear();
+    return PyErr_Occurred() ? -1 : 0;
 }
 
 static void add_pending_call(void) {
@@ -199,7 +201,9 @@ static PyObject *list_allocations(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
 
 static PyObject *native_stack(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     uint64_t addresses[256];
+    PyThreadState *thread = PyEval_SaveThread(); /* The unwinder may take the loader's lock. */
     size_t count = read_stack(addresses, sizeof addresses / sizeof *addresses);
+    PyEval_RestoreThread(thread);
     return PyBytes_FromStringAndSize((char *)addresses, (Py_ssize_t)(count * sizeof *addresses));
 }
 

@@ -363,6 +363,7 @@ class CudaDriver(Driver):
     def release_pool(self, pool: Pool) -> None:
         # The pool is kept for the next `create_pool`. With driver 580, destroying one before a
         # synchronization has seen all its frees end corrupts the heap, though CUDA allows it.
+        # An event query or a trim beforehand does not help.
         handle = int(pool)
         self.call_relaxed(_set_threshold, pool, 0)
         self.call_relaxed(self.trim_pool, pool)

@@ -10,7 +10,7 @@ import psutil
 
 from memotable.concurrency.interrupts import ignoring
 from memotable.libraries import native_code
-from memotable.sizes import MiB
+from memotable.sizes import GiB, MiB, format_size
 
 _MAX_PROCESSES = 3
 # The driver's figure and NVML's differ a little, and no context is this small.
@@ -76,9 +76,25 @@ def _bytes_by_process(identity: bytes) -> dict[int, int]:
     for prefix in "GPU", "MIG":
         with ignoring(Exception):  # NVML may be missing, or refuse, as it does under WSL.
             handle = _nvml().nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid.UUID(bytes=identity)}")
-            processes = _nvml().nvmlDeviceGetComputeRunningProcesses(handle)
-            return {each.pid: each.usedGpuMemory or 0 for each in processes}
+            return _processes_on(handle)
     return {}
+
+
+def _processes_on(handle: object) -> dict[int, int]:
+    processes = _nvml().nvmlDeviceGetComputeRunningProcesses(handle)
+    return {each.pid: each.usedGpuMemory or 0 for each in processes}
+
+
+def describe_full_devices() -> list[str]:
+    """A line for each of the machine's devices that has too little room for a new context."""
+    lines = []
+    with ignoring(Exception):
+        for index in range(_nvml().nvmlDeviceGetCount()):
+            handle = _nvml().nvmlDeviceGetHandleByIndex(index)
+            if (free := _nvml().nvmlDeviceGetMemoryInfo(handle).free) < GiB:
+                users = _name_processes(_processes_on(handle))
+                lines.append(f"GPU {index} has {format_size(free)} free, and is in use by {users}")
+    return lines
 
 
 def _name_processes(processes: dict[int, int]) -> str:

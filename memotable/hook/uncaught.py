@@ -39,7 +39,10 @@ def set_explaining(is_on: bool) -> None:
                 "multiprocessing.process": _patch_worker,
             }
         )
-        _patches.set(sys, "excepthook", _explaining(sys.excepthook, _programs_error))
+        hook = _explaining(sys.excepthook, _programs_error)
+        if sys.excepthook is sys.__excepthook__:  # Consoles act differently if the two differ.
+            _patches.set(sys, "__excepthook__", hook)
+        _patches.set(sys, "excepthook", hook)
         _patches.set(threading, "excepthook", _explaining(threading.excepthook, _threads_error))
         _watcher.start()
 

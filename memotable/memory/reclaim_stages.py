@@ -1,4 +1,4 @@
-"""The one cheapest-first way to get memory back, for `reclaim` and for failed allocations."""
+"""The ways to get memory back, for `reclaim`, and cheapest first for a failed allocation."""
 
 import contextlib
 import functools

@@ -1,5 +1,6 @@
 """Why an allocation failed: each thing that, had it gone, would have left room for it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,9 @@ from memotable.diagnostics.summary import PARTS, Record, count, holder_rows, wit
 from memotable.libraries.memory import ACTIVATIONS, MODEL_ROLES, OLD_GRAPHS, LibraryMemory
 from memotable.sizes import GiB, format_size
 
+STOP_THE_PROCESS = "stop it, or choose another device"
 _MAX_CONTEXT_BYTES = 2 * GiB  # A context and its loaded code rarely take more.
+_IN_A_FORWARD_PASS = re.compile(r" in a local of [^ ]*\bforward\(\)")
 _NO_POOL: Record = {"live_bytes": 0, "cached_bytes": 0, "split_bytes": 0, "limit_bytes": None}
 
 
@@ -44,6 +47,12 @@ class Situation:
         self.rows = list(holder_rows(self.report, len(self.report["holders"])))
 
     @property
+    def most_in_a_container(self) -> int:
+        """A larger one must have the model's own tensors, as a list of its parameters does."""
+        nbytes: int = self.pool["live_bytes"] if self.model_bytes else self.device["used_bytes"]
+        return nbytes - self.model_bytes
+
+    @property
     def is_at_limit(self) -> bool:
         return self.available < min(self.free, self.asked or self.free)
 
@@ -72,33 +81,29 @@ def _garbage(now: Situation) -> Cause:
 
 
 def _growing_holders(now: Situation) -> Iterator[tuple[Cause, int]]:
-    """Each with its bytes in autograd graphs. A model's own containers are passed over."""
-    most = now.pool["live_bytes"] - now.model_bytes if now.model_bytes else now.device["used_bytes"]
-    for row, details in now.rows:
-        for each in row, *row["parts"]:
-            items = details["containers"].get(each["path"])
-            graph, trapped = (
-                details["parts"][name] * (each is row) for name in ("graph", "trapped")
-            )
-            if (
-                items
-                and details["kind"] != "cycle"
-                and (nbytes := each["nbytes"] - trapped) <= most
-            ):
-                text = f"{count(items, 'item')}, with {format_size(nbytes)}"
-                remedy = "keep fewer items in it, or move each to the host first"
-                yield _growing(each, nbytes, text, remedy, graph), graph
-    if (graph := now.roles.get(OLD_GRAPHS, 0)) and now.rows:
-        row, _ = max(now.rows, key=lambda pair: pair[1]["parts"]["graph"])
-        yield _growing(row, graph, f"an autograd graph of {format_size(graph)}", "", graph), 0
+    """Each with its bytes in autograd graphs. What a forward pass builds up is the batch's."""
+    rows = [(row, details) for row, details in now.rows if details["kind"] != "cycle"]
+    for row, details in rows:
+        graph = details["parts"]["graph"]
+        sizes = {row["path"]: (row["nbytes"] - details["parts"]["trapped"], graph)}
+        sizes |= {part["path"]: (part["nbytes"], 0) for part in row["parts"]}
+        for path, items in details["containers"].items():
+            nbytes, its_graph = sizes[path]
+            if not _IN_A_FORWARD_PASS.search(path) and nbytes <= now.most_in_a_container:
+                contents = f"{count(items, 'item')}, with {format_size(nbytes)}"
+                yield _growing(path, nbytes, contents, its_graph), its_graph
+    if (graph := now.roles.get(OLD_GRAPHS, 0)) and rows:
+        row, _ = max(rows, key=lambda pair: pair[1]["parts"]["graph"])
+        yield _growing(row["path"], graph, f"an autograd graph of {format_size(graph)}", graph), 0
 
 
-def _growing(row: Record, nbytes: int, contents: str, remedy: str, graph: int) -> Cause:
+def _growing(path: str, nbytes: int, contents: str, graph: int) -> Cause:
+    remedy = "keep fewer items in it, or move each to the host first"
     if graph * 2 > nbytes:
-        remedy = "keep tensor.detach() or tensor.item() there, so that the graph can go"
-    return Cause(
-        nbytes, f"a growing holder. {without_traceback(row['path'])} has {contents}", remedy
-    )
+        remedy = (
+            "if no gradient has to flow through it, keep tensor.detach() or tensor.item() there"
+        )
+    return Cause(nbytes, f"a growing holder. {without_traceback(path)} has {contents}", remedy)
 
 
 def _fragmentation(now: Situation) -> Cause | None:
@@ -120,7 +125,7 @@ def _other_pools(now: Situation) -> Iterator[Cause]:
 
 def _other_processes(now: Situation) -> Cause | None:
     for part in now.device["outside"]:
-        size, remedy = format_size(part["nbytes"]), "stop it, or choose another device"
+        size, remedy = format_size(part["nbytes"]), STOP_THE_PROCESS
         if part["kind"] == "processes" and part["nbytes"] > now.device["total_bytes"] / 20:
             return Cause(
                 part["nbytes"], f"another process. {size} belongs to {part['name']}", remedy

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
 from memotable.diagnostics import summary
-from memotable.diagnostics.outside import describe_outside
+from memotable.diagnostics.outside import describe_full_devices, describe_outside
 from memotable.diagnostics.summary import Record, printable, without_traceback
 from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.memory import MODEL_ROLES, LibraryMemory, of_all_libraries
-from memotable.pressure.causes import Situation, find_causes
+from memotable.pressure.causes import STOP_THE_PROCESS, Situation, find_causes
 from memotable.pressure.failure import Failure
 from memotable.pressure.looks import looks
 from memotable.remote.answers import report_in_existing_contexts
@@ -23,10 +23,12 @@ _MIN_SHOWN_BYTES = MiB
 
 
 def explain(failure: Failure) -> str | None:
-    """None if this process uses no device."""
+    """None if no device turns out to be short of memory."""
     report = report_in_existing_contexts().to_dict()
     if (device := _failed_device(failure, report["devices"])) is None:
-        return None
+        return _explain_without_context()
+    if failure[1:] == (None, None, None) and device["free_bytes"] > device["total_bytes"] / 10:
+        return None  # CUDA has the same error for a lack of pinned host memory.
     library = next((each for each in of_all_libraries() if each.name == failure.library), None)
     relief = looks.reliefs.get(device["device"])
     now = Situation(
@@ -40,6 +42,14 @@ def explain(failure: Failure) -> str | None:
     )
     first, *rest = map(printable, _lines(failure, now))
     return "\n  ".join([f"memotable: {first}", *rest])
+
+
+def _explain_without_context() -> str | None:
+    """CUDA needs room to start, and may not have found that."""
+    if not (lines := [f"cause:  another process. {line}" for line in describe_full_devices()]):
+        return None
+    lines = ["memotable: out of memory before CUDA could start", *map(printable, lines)]
+    return "\n  ".join([*lines, f"remedy: {STOP_THE_PROCESS}"])
 
 
 def _failed_device(failure: Failure, devices: list[Record]) -> Record | None:

@@ -9,6 +9,7 @@ from memotable.errors import OutOfMemoryError
 from memotable.libraries.memory import of_all_libraries
 
 _OUR_MESSAGE = r"\((?P<size>\d+) (?P<unit>b)ytes\) on device (?P<device>\d+)"
+_DRIVERS_MESSAGE = re.compile(r"CUDA.error:?.out.of.memory|cudaErrorMemoryAllocation", re.I)
 # Such words count only if the driver has refused an allocation, as they may be about the host.
 _ANY_MESSAGE = re.compile(r"out.?of.?memory|alloc_failed|memoryallocation|failed to allocate", re.I)
 _FROM_A_WORKER = re.compile(r"RemoteTraceback|Process \d+ terminated|in DataLoader worker process")
@@ -35,7 +36,7 @@ def find_failure(error: BaseException) -> Failure | None:
         for name, pattern in patterns.items():
             if pattern and (found := re.search(pattern, text, re.DOTALL)):
                 return _parse(each, name, found, refused)
-        if refused and _ANY_MESSAGE.search(text):
+        if _DRIVERS_MESSAGE.search(text) or (refused and _ANY_MESSAGE.search(text)):
             return _parse(each, None, None, refused)
     return None
 

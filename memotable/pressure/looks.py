@@ -28,6 +28,7 @@ from memotable.pressure.relief import Relief
 from memotable.pressure.totals import Totals
 
 _MAIN_THREAD_TIMEOUT_S = 1.0  # JAX's allocator waits ten seconds for memory before it fails.
+_MAX_TRIES = 2000  # Python repeats a pending call up to 32 times between two bytecodes.
 _MIN_GAP_S = 0.02
 _GAP_FACTOR = 200  # Looks that only time calls for are this many times their own length apart.
 
@@ -36,7 +37,8 @@ class Looks:
     def __init__(self) -> None:
         self.totals = Totals()
         self.reliefs: dict[int, Relief] = {}  # By device.
-        self._is_on = self._is_postponed = False
+        self._is_on = False
+        self._tries_left = 0  # A look that an allocator in Python has put off is tried this often.
         self._lock = new_lock()
         self._next_poll = 0.0  # This is infinite while the interposer sees all that matters.
         self._asked_main_thread_at: float | None = None
@@ -78,10 +80,12 @@ class Looks:
 
     def on_main_thread(self) -> None:
         self._asked_main_thread_at = None
-        if self._is_postponed and native_code.is_in_python_allocator():
-            loader.engine().look_on_main_thread()
+        if self._tries_left and native_code.is_in_python_allocator():
+            self._tries_left -= 1
+            if self._tries_left:  # Otherwise the next poll tries again.
+                loader.engine().look_on_main_thread()
         else:
-            self._is_postponed = False
+            self._tries_left = 0
             self._look(may_collect=True)
 
     def _on_watcher(self, allocating_thread: int) -> None:
@@ -123,21 +127,22 @@ class Looks:
         start, reading = time.thread_time(), read(device)
         plan.seconds_reading += time.thread_time() - start
         crowded = relief.pool_to_make_room_for(reading)
-        if (crowded or relief.pools_below_their_marks(reading)) and self._must_wait():
+        if (crowded or relief.short_pools(reading)) and self._must_wait():
             plan.look_again_at_once()
             return
         if crowded is not None:
             reading = relief.make_room_for(crowded, reading)
-        short = relief.pools_below_their_marks(reading)
+        short = relief.short_pools(reading)
         if short and (may_collect or any(pool.library.waits_for_room for pool in short)):
-            reading = relief.collect(short, reading)
+            is_main_thread = threading.get_ident() == threading.main_thread().ident
+            reading = relief.collect(short, reading, is_main_thread)
         relief.note(reading)
         plan.add(relief, reading)
 
     def _must_wait(self) -> bool:
         """Whether this thread is inside an allocator. One in Python is left within microseconds."""
         if native_code.is_in_python_allocator():
-            self._is_postponed = True
+            self._tries_left = _MAX_TRIES
             loader.engine().look_on_main_thread()
             return True
         return native_code.is_in_native_allocator()

@@ -3,19 +3,23 @@
 Python's collector does not know that a dead cycle holds a gigabyte on the device. So each pool has
 a *mark*, at first a quarter of its ceiling, and garbage is collected when its room falls below
 that. The mark then becomes half of the room that is left. A program with no garbage thus pays one
-collection each time that its room halves: three, to fill 95% of the device.
+collection each time that its room halves: three, to fill 95% of the device. Marks rise again
+with the room, but only after a *rest*, or else a training loop would pay those at every step.
 """
 
 import gc
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from memotable import tracing
+from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.locks import try_to_collect
-from memotable.libraries.memory import LibraryMemory
+from memotable.libraries import native_code
+from memotable.libraries.modules import imported
 from memotable.pressure import cycles
 from memotable.pressure.pools import Pool, Reading, read
 from memotable.pressure.totals import Totals
@@ -37,9 +41,6 @@ class _History:
     peak: int = 0
     free_at_trim: float = math.inf
 
-    def mark_for(self, pool: Pool) -> float:
-        return min(self.mark, pool.ceiling / 4)
-
 
 class Relief:
     """The rules for one device, whose primary context must be current."""
@@ -49,6 +50,7 @@ class Relief:
         self._totals = totals
         self._histories: defaultdict[str, _History] = defaultdict(_History)
         self._rest_ends = 0.0
+        self._has_spare_collection = True  # Each rest allows one for a step that is large.
         self._expects_garbage = True
         self.helped_at = -math.inf
 
@@ -56,17 +58,25 @@ class Relief:
         return self._histories[pool.library.name]
 
     def mark(self, pool: Pool) -> float:
-        return self._history(pool).mark_for(pool)
+        return min(self._history(pool).mark, pool.ceiling / 4)
+
+    def _growth(self, pool: Pool) -> int:
+        return max(pool.size - self._history(pool).size, 0)
+
+    def _room(self, pool: Pool) -> int:
+        """A pool that has just gone to the driver had no use for its cached blocks."""
+        return pool.available if self._growth(pool) else pool.room
 
     def note(self, reading: Reading) -> None:
         """Remember a reading that has been acted on, or that called for nothing."""
         has_rested = time.monotonic() >= self._rest_ends
+        self._has_spare_collection |= has_rested
         for pool in reading.pools.values():
             history = self._history(pool)
+            if has_rested:
+                history.mark = max(history.mark, self._room(pool) / 2)
             history.size, history.peak = pool.size, max(history.peak, pool.size)
             history.live = min(history.live, pool.live)
-            if has_rested:
-                history.mark = max(history.mark, pool.room / 2)
 
     # Idle pools
 
@@ -76,7 +86,7 @@ class Relief:
     def _is_crowded(self, pool: Pool, reading: Reading) -> bool:
         """Whether a pool is growing, and may need the memory that the others have cached."""
         history, idle = self._history(pool), sum(other.cached for other in reading.others(pool))
-        if pool.size <= history.size or idle < _MIN_TRIM_BYTES or pool.available < reading.free:
+        if not self._growth(pool) or idle < _MIN_TRIM_BYTES or pool.available < reading.free:
             return False
         # Two pools that take turns, and whose peaks fit side by side, must not empty each other.
         if pool.size <= history.peak:
@@ -85,59 +95,79 @@ class Relief:
 
     def make_room_for(self, pool: Pool, before: Reading) -> Reading:
         self._history(pool).free_at_trim = before.free
-        after = self._trim([other.library for other in before.others(pool) if other.cached])
+        after = self._trim([other for other in before.others(pool) if other.cached])
         self._totals.trimmed_bytes += (nbytes := max(after.free - before.free, 0))
         tracing.log("pressure", "gave back %s for %s", format_size(nbytes), pool.library.name)
         return after
 
-    def _trim(self, libraries: list[LibraryMemory]) -> Reading:
-        for library in libraries:
+    def _trim(self, pools: Iterable[Pool]) -> Reading:
+        # A free waits for all kernels. One of NCCL's may be waiting for a peer, and that peer for a
+        # call that the program has yet to make.
+        for pool in () if _has_peers(self._device) else pools:
             with ignoring(Exception):
-                library.trim(self._device)
+                if not loader.engine().is_capturing():  # Another thread may have begun one.
+                    pool.library.trim(self._device)
         return read(self._device)
 
     # Garbage
 
-    def pools_below_their_marks(self, reading: Reading) -> list[Pool]:
-        """Of those that have grown, and could gain much if all live memory were garbage."""
+    def short_pools(self, reading: Reading) -> list[Pool]:
+        """The pools that call for a collection."""
         is_collector_on = gc.isenabled() and gc.get_threshold()[0]
-        return [
-            pool
-            for pool in reading.pools.values()
-            if is_collector_on and pool.room < self.mark(pool)
-            if pool.live > self._history(pool).live
-            if pool.live + sum(other.live for other in reading.others(pool)) > pool.room / 4
-        ]
+        return [p for p in reading.pools.values() if is_collector_on and self._is_short(p, reading)]
 
-    def collect(self, short: list[Pool], before: Reading) -> Reading:
-        start, totals = time.monotonic(), self._totals
+    def _is_short(self, pool: Pool, reading: Reading) -> bool:
+        room, mark = self._room(pool), self.mark(pool)
+        if self._has_spare_collection:  # An earlier peak may have left the mark far below one step.
+            mark = max(mark, min(self._growth(pool), pool.ceiling / 4))
+        most_to_gain = pool.live + sum(other.live for other in reading.others(pool))
+        return room < mark and pool.live > self._history(pool).live and most_to_gain > room / 4
+
+    def collect(self, short: list[Pool], before: Reading, is_main_thread: bool) -> Reading:
+        start, least_room = time.monotonic(), min(map(self._room, short))
+        self._has_spare_collection &= any(self._room(pool) < self.mark(pool) for pool in short)
+        may_stop_at_young = is_main_thread and bool(self._totals.cycle)
         cycle = None
-        if not totals.cycle:  # Naming the old generation's garbage takes a second full pass.
-            cycle = cycles.find_cycle(_FULL if self._expects_garbage else _YOUNG, self._device)
-        is_enough = bool(totals.cycle) and self._young_garbage_is_enough(short, before)
-        if not is_enough and not try_to_collect(_FULL):
+        if not may_stop_at_young:  # Naming the old generation's garbage takes a second full pass.
+            is_thorough = self._expects_garbage or not is_main_thread
+            cycle = cycles.find_cycle(_FULL if is_thorough else _YOUNG, self._device)
+        is_young_enough = may_stop_at_young and self._young_garbage_is_enough(short, before)
+        if not is_young_enough and not _collect(_FULL):
             return before
         after, seconds = read(self._device), time.monotonic() - start
+        # The program goes on beside the watcher, so there only dead arrays prove a pool's garbage.
         freed = before.live - after.live
+        if not is_main_thread and cycle is None:
+            freed = before.native.live - after.native.live
         tracing.log("pressure", "collected %s in %.3f s", format_size(max(freed, 0)), seconds)
-        self._expects_garbage = has_helped = freed > min(pool.room for pool in short) / 4
-        if has_helped:
-            totals.collections += 1
-            totals.collected_bytes += freed
-            totals.seconds += seconds
-            totals.cycle = totals.cycle or (cycle or "").encode()[: Totals.cycle.size - 1]
-            self.helped_at = time.monotonic()
+        self._expects_garbage = freed > least_room / 4
+        if self._expects_garbage:
+            self._totals.add_collection(freed, seconds, cycle)
+            self.helped_at, self._has_spare_collection = time.monotonic(), True
             # A pool that reuses its cached blocks would fill again unseen by the interposer.
-            after = self._trim([pool.library for pool in after.pools.values()])
+            after = self._trim(after.pools.values())
         else:
             self._rest_ends = max(self._rest_ends, time.monotonic()) + _REST_FACTOR * seconds
         for pool in after.pools.values():
-            history = self._history(pool)
-            history.live, history.mark = pool.live, history.mark if is_enough else pool.room / 2
+            self._history(pool).live = pool.live
+            if not is_young_enough:
+                self._history(pool).mark = self._room(pool) / 2
         return after
 
     def _young_garbage_is_enough(self, short: list[Pool], before: Reading) -> bool:
         """Collect it, and say if that brought back most of the room that the marks were set for."""
-        try_to_collect(_YOUNG)
+        _collect(_YOUNG)
         freed = before.live - read(self._device).live
-        return all(pool.room + freed >= 1.75 * self.mark(pool) for pool in short)
+        enough = [1.75 * max(self.mark(pool), self._growth(pool)) for pool in short]
+        return all(self._room(p) + freed >= n for p, n in zip(short, enough, strict=True))
+
+
+def _collect(generation: int) -> bool:
+    return not loader.engine().is_capturing() and try_to_collect(generation)
+
+
+def _has_peers(device: int) -> bool:
+    distributed = imported("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return True
+    return any("nccl" in file or "nvshmem" in file for file in native_code.bytes_by_file(device))

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from memotable.diagnostics.summary import count, duration
 from memotable.sizes import format_size
 
+_CYCLE_BYTES = 240
+
 
 class Totals(ctypes.Structure):
     """What a process has done under pressure. Only collections that helped are counted."""
@@ -14,8 +16,14 @@ class Totals(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("process", "collections", "collected_bytes")),
         ("trimmed_bytes", ctypes.c_int64),
         ("seconds", ctypes.c_double),
-        ("cycle", ctypes.c_char * 240),
+        ("cycle", ctypes.c_char * _CYCLE_BYTES),
     )
+
+    def add_collection(self, nbytes: int, seconds: float, cycle: str | None) -> None:
+        self.collections += 1
+        self.collected_bytes += nbytes
+        self.seconds += seconds
+        self.cycle: bytes = self.cycle or (cycle or "").encode()[: _CYCLE_BYTES - 1]
 
 
 def describe(totals: Sequence[Totals]) -> Iterator[str]:

@@ -111,6 +111,72 @@ def test_a_full_device_with_no_garbage_costs_a_few_collections(run):
     assert "garbage" not in summary
 
 
+def test_another_threads_frees_are_not_taken_for_garbage(run):
+    summary = run("""
+        def train():
+            cu.cuCtxSetCurrent(context)
+            for step in range(50):
+                activations = [pool(16) for _ in range(31)]
+                time.sleep(0.01)
+                del activations
+                time.sleep(0.01)
+
+        gc.callbacks.append(lambda phase, info: time.sleep(0.01))  # C++ frees without the GIL.
+        pool = ToyPool("torch")
+        weights = [pool(16) for _ in range(30)]
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+        assert len(full_collections) <= 10 and pool.trims == 0, full_collections
+    """).stderr
+    assert "garbage" not in summary
+
+
+def test_cached_blocks_that_a_pool_cannot_use_are_no_room(run):
+    run("""
+        pool = ToyPool("torch")
+        temporary = pool(400)
+        del temporary
+        splinter = pool(1)
+        make_garbage(pool, 100)
+    """)
+
+
+def test_an_earlier_peak_leaves_large_steps_protected(run):
+    run("""
+        gc.callbacks.append(lambda phase, info: time.sleep(0.01))  # That makes the rests long.
+        pool = ToyPool("torch")
+        peak = [pool(16) for _ in range(63)]
+        del peak
+        pool.trim(0)
+        time.sleep(0.3)
+        make_garbage(pool, 50, 100)
+    """)
+
+
+def test_no_pool_is_emptied_beside_nccl(run, build_library):
+    run(f"""
+        import ctypes
+        ctypes.CDLL({build_library("libnccl.so.2")!r}).take(ctypes.c_size_t(MiB), None)
+        make_garbage(pool := ToyPool("torch"), 30)
+        assert full_collections and pool.trims == 0
+    """)
+
+
+def test_an_allocation_at_the_recursion_limit_raises_nothing(run):
+    run("""
+        import ctypes
+        allocate, start = ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2, ctypes.c_uint64()
+        arguments = ctypes.byref(start), ctypes.c_size_t(MiB)
+
+        def descend(depth):
+            return descend(depth - 1) if depth else allocate(*arguments)
+
+        for spare in range(6, 20):
+            time.sleep(0.03)
+            assert descend(sys.getrecursionlimit() - spare) == 0
+    """)
+
+
 def test_a_device_with_room_costs_none(run):
     run("""
         make_garbage(ToyPool("torch"), 23)
@@ -211,7 +277,7 @@ def test_nothing_happens_during_a_capture(run):
     """)
 
 
-def test_a_capture_that_fails_is_over_too(run):
+def test_a_capture_that_fails_or_loses_its_stream_is_over_too(run):
     run("""
         import ctypes
         stream, graph = cu.new("cuStreamCreate", 1), ctypes.byref(ctypes.c_uint64())
@@ -220,6 +286,8 @@ def test_a_capture_that_fails_is_over_too(run):
         assert cu.result("cuMemAlloc_v2", graph, MiB)
         assert cu.result("cuStreamEndCapture", stream, graph)
         assert cu.result("cuStreamEndCapture", stream, graph)
+        cu.cuStreamBeginCapture_v2(stream, 2)
+        cu.cuStreamDestroy_v2(stream)
         make_garbage(ToyPool("torch"), 100)
     """)
 

@@ -117,6 +117,25 @@ def test_another_process_is_told_from_this_ones_context(run, tmp_path, listed, n
     assert "this process's context and loaded code 50.0 MiB" in text
 
 
+def test_a_device_that_is_too_full_to_start_on_is_explained(run, tmp_path):
+    more = "nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex = lambda: 2, int\n"
+    more += "nvmlDeviceGetMemoryInfo = lambda i: types.SimpleNamespace(free=[8 << 30, 5 << 20][i])"
+    (tmp_path / "pynvml.py").write_text(NVML % "4000000: 900" + more)
+    code = "import memotable; raise RuntimeError('CUDA error: out of memory')"
+    text = run(code, status=1, prelude="").stderr
+    assert "another process. GPU 1 has 5.0 MiB free, and is in use by process 4000000" in text
+    assert "GPU 0" not in text
+
+
+def test_a_console_keeps_its_tracebacks(run):
+    run("""
+        import code
+        (console := code.InteractiveInterpreter()).write = (written := []).append
+        console.runsource("1 / 0")
+        assert "ZeroDivisionError" in written[0]
+    """)
+
+
 def test_a_job_that_is_too_large_is_not_blamed_on_a_trifle(run):
     code = """
         def step(pool, size):
@@ -164,7 +183,7 @@ DIE = "pool = ToyPool('torch'); die = lambda *_: pool(2000)\n"
 @pytest.mark.parametrize(
     ("code", "status"),
     [
-        ("sys.excepthook = sys.__excepthook__; pool(1); die()", 1),
+        ("sys.excepthook = __import__('traceback').print_exception; pool(1); die()", 1),
         ("pool(1)\ntry: die()\nexcept RuntimeError as error: raise ValueError from error", 1),
         ("pool(1)\nfor _ in 1, 2: (t := threading.Thread(target=die)).start(); t.join()", 0),
     ],
@@ -232,7 +251,12 @@ def test_a_notebook_cell_gets_the_answer_and_the_way_to_free_its_variables(run):
 
 
 @pytest.mark.parametrize(
-    "error", ["MemoryError('out of memory')", "RuntimeError('DefaultCPUAllocator: out of memory')"]
+    "error",
+    [
+        "MemoryError('out of memory')",
+        "RuntimeError('DefaultCPUAllocator: out of memory')",
+        "RuntimeError('CUDA error: out of memory')",
+    ],
 )
 def test_the_hosts_errors_get_no_explanation(run, error):
     assert "on device" not in run(f"kept = ToyPool('torch')(9); raise {error}", status=1).stderr

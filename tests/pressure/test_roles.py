@@ -40,13 +40,13 @@ def roles_at(error):
     return MEMORY.roles(HOST, error, math.inf)
 
 
-def cause_of(error, asked=MiB):
+def causes_of(error, asked=MiB):
     roles = roles_at(error)
     sizes = {"cached_bytes": 0, "split_bytes": 0, "limit_bytes": None}
     pool = {"library": "torch", "live_bytes": sum(roles.values()), **sizes}
-    device = {"pools": [pool], "free_bytes": 0, "split": {}, "outside": []}
+    device = {"pools": [pool], "free_bytes": 0, "split": {}, "outside": [], "used_bytes": 0}
     report = report_in_existing_contexts().to_dict()
-    return find_causes(Situation(report, device, MEMORY, asked, roles, "", False))[0]
+    return find_causes(Situation(report, device, MEMORY, asked, roles, "", False))
 
 
 def test_each_tensor_counts_once_under_its_role():
@@ -62,9 +62,9 @@ def test_each_tensor_counts_once_under_its_role():
 
 
 def test_a_large_batch_and_a_large_model_are_told_apart():
-    assert cause_of(fail(make_model(), 4096)).text.startswith("the batch is too large")
+    assert causes_of(fail(make_model(), 4096))[0].text.startswith("the batch is too large")
     gc.collect()
-    assert cause_of(fail(make_model(16), 8)).text.startswith("the model is too large")
+    assert causes_of(fail(make_model(16), 8))[0].text.startswith("the model is too large")
 
 
 def test_a_sum_of_losses_is_no_activation():
@@ -73,6 +73,49 @@ def test_a_sum_of_losses_is_no_activation():
         total = total + model(torch.ones(512, WIDTH)).sum()
     roles = roles_at(fail(model, 512))
     assert (roles["graphs of earlier losses"] // MiB, roles["activations"] // MiB) == (100, 5)
+
+
+def test_two_losses_of_one_step_hold_activations():
+    model = make_model()
+    losses = [model(torch.ones(512, WIDTH)).mean() for _ in range(2)]
+    assert roles_at(fail(model, 512))["activations"] // MiB == 5 * (len(losses) + 1)
+
+
+class Skipping(torch.nn.Sequential):
+    def forward(self, x):
+        skips = []
+        for layer in self:
+            skips.append(x := layer(x))
+
+
+@pytest.fixture
+def host_as_device(monkeypatch):
+    """The search then counts CPU tensors."""
+    monkeypatch.setattr("memotable.libraries.torch.memory.ordinal_of", lambda device: 0)
+    monkeypatch.setitem(globals(), "HOST", 0)
+
+
+@pytest.mark.usefixtures("host_as_device")
+def test_a_steps_own_containers_are_no_growing_holders():
+    model = Skipping(*make_model(8))
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.nn.Sequential(*model)(torch.ones(1, WIDTH)).sum().backward()
+    optimizer.step()
+    error = fail(model, 4096)
+    assert [cause.text.partition(".")[0] for cause in causes_of(error)] == [
+        "the batch is too large"
+    ]
+
+
+@pytest.mark.usefixtures("host_as_device")
+def test_a_list_of_outputs_with_their_graphs_is_one():
+    model = make_model()
+    outputs = [model(torch.ones(512, WIDTH)) for _ in range(20)]
+    error = fail(model, 512)
+    cause = causes_of(error)[0]
+    assert "a growing holder. outputs in a local of" in cause.text
+    assert f"has {len(outputs)} items" in cause.text
+    assert "detach" in cause.remedy
 
 
 def test_the_loss_of_a_backward_pass_that_fails_holds_activations():

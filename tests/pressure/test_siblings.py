@@ -16,14 +16,14 @@ START = """
         use_bare_arrays()
         from memotable import hook
         hook._hook.state.start()
-        memotable.asarray(x := np.ones(200 * MiB, "u1"))
+        result = memotable.asarray(x := np.ones(200 * MiB, "u1"))
         while True:
             print(fake.free_memory(0) // MiB, flush=True)
             sys.stdin.readline() or os._exit(0)
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     worker = subprocess.Popen([sys.executable, __file__, "worker"], **pipes)
-    assert int(worker.stdout.readline()) < 824
+    assert int(worker.stdout.readline()) < 624
 
     def is_tried_again():
         fake.fail("cuMemAlloc_v2", 1, 2)
@@ -37,9 +37,9 @@ START = """
 
 def test_the_allocation_waits_for_the_workers_memory_and_succeeds(run):
     run(f"""{START}
-    answers = [is_tried_again() for _ in range(4)]
-    assert answers[0] and not answers[-1]  # By then nobody has anything left.
-    assert free_in_worker() > 1000
+    assert is_tried_again()
+    assert free_in_worker() > 800
+    assert not is_tried_again()  # Nobody has anything left.
     """)
 
 
@@ -63,6 +63,6 @@ def test_a_worker_on_another_device_is_not_asked(run):
     code = f"""{START}
     cu.start(1)
     assert not is_tried_again()
-    assert free_in_worker() < 824
+    assert free_in_worker() < 624
     """
     run(code, FAKE_CUDA_DEVICES=2)

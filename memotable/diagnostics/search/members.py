@@ -84,6 +84,8 @@ class Members:
         cls: Any = next((cls for cls in _CONTAINERS if peek.is_a(obj, cls)), None)
         if cls is None or self._is_attribute_table(node):
             return 0
+        if cls is dict and self._walk.library_of(next(iter(dict.keys(obj)), None)):
+            return 0  # It has a record for each of some arrays, as an optimizer's state does.
         return cls.__len__(obj) if len(self._tree.children(node)) >= _MIN_CONTAINER_ITEMS else 0
 
     def contains(self, member: int, nodes: Integers) -> NDArray[np.bool_]:

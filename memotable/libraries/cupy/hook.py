@@ -1,5 +1,6 @@
 """CuPy: `array`, `asarray` and `asanyarray`, which would copy to pinned memory on one thread.
 
+They look up `_core.array` on each call, so patching that reaches names that were imported earlier.
 `ndarray.set` and `get` reach the driver, so they have only thin wrappers.
 """
 

@@ -2,6 +2,10 @@
 
 All these uploads end in `shard_args`, after JAX has traced, and has chosen the dtype, the sharding
 and the commitment. So only the step from a host array to one device's buffer is replaced.
+
+A jitted function's C++ path uploads by itself, except for an argument that has a layout, so large
+NumPy arguments are given one. Wrapping `jax.jit` would slow every call, and `from_dlpack` would
+commit the result.
 """
 
 import importlib

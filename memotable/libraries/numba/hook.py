@@ -1,4 +1,8 @@
-"""Numba: thin wrappers that name the array of a copy, or of a kernel's argument."""
+"""Numba: thin wrappers that name the array of a copy, or of a kernel's argument.
+
+Its arrays call `driver.host_to_device` and `device_to_host`. In newer releases a kernel's arguments
+have a path of their own, which starts at the dispatcher's `wrap_arg`.
+"""
 
 import importlib
 from collections.abc import Callable

@@ -11,7 +11,7 @@ _DRIVER = "numba.cuda.cudadrv.driver"
 
 class NumbaMemory(LibraryMemory):
     name = "numba"
-    allocator_files = "/cudadrv/driver.py", "/cuda/bindings/", "/cuda/core/"
+    allocator_files = "/cudadrv/driver.py", "-packages/cuda/bindings/", "-packages/cuda/core/"
     out_of_memory_message = r"^CudaAPIError .*CUDA_ERROR_OUT_OF_MEMORY"
 
     def array_types(self) -> tuple[type, ...]:

@@ -1,6 +1,7 @@
 """PyTorch: thin wrappers that name the tensor or the array that a call may upload.
 
-PyTorch makes every call itself, and its copies reach the interposer with or without these.
+PyTorch makes every call itself, and its copies reach the interposer with or without these. A
+tensor's methods are wrapped in their C definitions, so they stay the same objects.
 """
 
 from collections.abc import Callable

@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
 from memotable.libraries import peek
 from memotable.libraries.memory import ACTIVATIONS, MODEL_ROLES, OLD_GRAPHS, LibraryMemory
+
+_MIN_OLD_PASSES = 5
 
 
 def count_roles(
@@ -35,15 +38,25 @@ def count_roles(
     for optimizer in _instances("torch.optim.optimizer", "Optimizer"):
         for table in _values(optimizer, "state"):
             add(state, list(dict.values(table)) if peek.is_a(table, dict) else ())
-    tensors, is_in_backward = _instances("torch._C", "TensorBase"), _is_in_backward(error)
-    for position, saved in memory.saved_by_autograd(tensors, {}, []):
+    tensors, nodes, links = _instances("torch._C", "TensorBase"), dict[int, object](), list[int]()
+    for position, saved in memory.saved_by_autograd(tensors, nodes, links):
         if time.monotonic() > deadline:
             break
-        # A loss that still has its graph while the next step fails is being added up, or kept.
         is_loss = math.prod(memory.describe(tensors[position])[0]) == 1
-        add(OLD_GRAPHS if is_loss and not is_in_backward else ACTIVATIONS, saved)
+        add(OLD_GRAPHS if is_loss else ACTIVATIONS, saved)
         add(ACTIVATIONS, [tensors[position]])
+    # One step may well have two or three losses. Many more are being added up, or kept.
+    if _is_in_backward(error) or _count_passes(nodes, links) < _MIN_OLD_PASSES:
+        totals[ACTIVATIONS] += totals[OLD_GRAPHS]
+        totals[OLD_GRAPHS] = 0
     return totals
+
+
+def _count_passes(nodes: dict[int, object], links: list[int]) -> int:
+    """How many forward passes the graphs have: the usual number of uses of one weight."""
+    uses = Counter(links[1::2])
+    leaves = [key for key, node in nodes.items() if type(node).__name__ == "AccumulateGrad"]
+    return sorted(uses[key] for key in leaves)[len(leaves) // 2] if leaves else 0
 
 
 def _instances(module: str, name: str) -> list[Any]:
