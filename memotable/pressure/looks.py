@@ -127,14 +127,14 @@ class Looks:
         start, reading = time.thread_time(), read(device)
         plan.seconds_reading += time.thread_time() - start
         crowded = relief.pool_to_make_room_for(reading)
-        if (crowded or relief.short_pools(reading)) and self._must_wait():
+        is_main_thread = threading.get_ident() == threading.main_thread().ident
+        if is_main_thread and (crowded or relief.short_pools(reading)) and self._must_wait():
             plan.look_again_at_once()
             return
         if crowded is not None:
             reading = relief.make_room_for(crowded, reading)
         short = relief.short_pools(reading)
         if short and (may_collect or any(pool.library.waits_for_room for pool in short)):
-            is_main_thread = threading.get_ident() == threading.main_thread().ident
             reading = relief.collect(short, reading, is_main_thread)
         relief.note(reading)
         plan.add(relief, reading)
