@@ -1,4 +1,4 @@
-# Each target does its own set-up in $(VENV). ARGS go to the program: make test ARGS="-k hook".
+# Each target does its own set-up, most in $(VENV). ARGS go to the program: make test ARGS="-k hook".
 PYTHON ?= python3
 VENV ?= .venv
 SETUP = VENV="$(VENV)" $(PYTHON) scripts/setup_venv.py
@@ -8,12 +8,16 @@ SWEEPS = tests/concurrency/test_interrupts.py tests/concurrency/test_nested_call
 	tests/libraries/torch/test_torch_hook.py tests/libraries/jax/test_jax_hook.py \
 	tests/run/test_listener.py
 
-.PHONY: demo test test-sweeps test-install test-kernels soak check-native lint bench gallery gallery-suites
+.PHONY: demo wheel test test-sweeps test-install test-old-examples test-kernels soak check-native \
+	lint bench gallery gallery-suites
 .NOTPARALLEL:
 
 demo:
 	@$(SETUP)
 	$(RUN) memotable demo $(ARGS)
+
+wheel:
+	$(PYTHON) scripts/build_wheel.py $(ARGS)
 
 test:
 	@$(SETUP) test
@@ -24,6 +28,10 @@ test-sweeps:
 
 test-install:
 	$(PYTHON) scripts/test_install.py $(ARGS)
+
+test-old-examples:
+	@$(SETUP) test
+	"$(VENV)/bin/python" scripts/old_examples.py $(ARGS)
 
 test-kernels:
 	@$(SETUP) test
