@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     _add_remote_commands(commands.add_parser)
     commands.add_parser(
-        "demo", help="upload, hit, slice, change and reclaim, with timings, and find a leak"
+        "demo", help="show faster copies, an explained out-of-memory error, and the table"
     ).add_argument("--size", type=_size, default="256MiB", help="of the array (default: 256MiB)")
     commands.add_parser("doctor", help="versions, hooks, devices, the write watch and upload rates")
     commands.add_parser(

@@ -1,40 +1,38 @@
-"""`memotable demo`: one array's life in a table and the search for a leak, measured and checked."""
+"""`memotable demo`: the three uses, each with what it has measured here."""
 
 import os
-import textwrap
-from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from memotable.api import MemoTable
 from memotable.cuda.context import Backend
-from memotable.cuda.framework import DeviceArray
-from memotable.diagnostics.transfers import format_seconds
 from memotable.errors import BackendError
-from memotable.host import Array
+from memotable.libraries.modules import is_installed
 from memotable.run.commands import measure
-from memotable.run.commands.measure import check
-from memotable.sizes import MiB, format_size, parse_size
-
-_LEAK = """\
-def train(x):
-    history = []
-    earlier = table.report()
-    for batch in np.array_split(x, 64):
-        history.append(table.asarray(batch))
-    return table.report().since(earlier)
-"""
+from memotable.run.commands.demo_programs import show_copies, show_out_of_memory, working_library
+from memotable.run.commands.demo_table import show_table
+from memotable.sizes import parse_size
 
 
 def demo(size: str) -> int:
     backend = _any_backend()
-    free, total = backend.mem_info()
-    nbytes = min(parse_size(size).of(total), free // 8)
-    with MemoTable(backend=backend, name="demo") as table:
-        _warm_up(table, nbytes)
-        _show(table, nbytes)
-        _find_a_leak(table, nbytes)
+    is_emulated = backend.name == "emulated"
+    library = None if is_emulated else working_library()
+
+    _heading("1. Faster copies, with no change to the program")
+    if library is not None:
+        show_copies(library, _array_bytes(backend, size))
+    elif is_emulated:
+        print("This needs a GPU. The emulator has no CUDA driver to hook, so nothing is timed.")
+    else:
+        print("This needs CuPy or PyTorch, and neither is installed with support for this GPU.")
+
+    _heading("2. An answer when a program runs out of memory")
+    show_out_of_memory(library)
+
+    _heading("3. For library authors: a weak table of device arrays, and reclaim()")
+    if not is_emulated and not is_installed("cupy"):
+        print("A table's arrays are CuPy's, which is not installed. So this part is emulated,")
+        print("and its times are not a GPU's.")
+        backend = measure.started("emulated")
+    show_table(backend, _array_bytes(backend, size))
     print("\nEvery timed result was compared with the host array, and was equal.")
     return 0
 
@@ -55,64 +53,10 @@ def _any_backend() -> Backend:
     return backend
 
 
-def _warm_up(table: MemoTable, nbytes: int) -> None:
-    """Threads, staging buffers, pools and kernels are made once in a process, at first use."""
-    x = measure.random_array(nbytes)
-    kept = table.shared(x), table.asarray(x)
-    x[0] = -1
-    table.shared(x)
-    table.asarray(x[::2])
-    del kept
-    table.clear()
+def _array_bytes(backend: Backend, size: str) -> int:
+    free, total = backend.mem_info()
+    return min(parse_size(size).of(total), free // 8)
 
 
-def _show(table: MemoTable, nbytes: int) -> None:
-    backend, x = table.backend, measure.random_array(nbytes)
-    print(f"x is n random float32 values, {format_size(x.nbytes)} of ordinary host memory\n")
-    print(f"  {'':22}{'':26}{'time':>10}{'sent':>12}")
-    if backend.framework.has_allocator:
-        stock = measure.best_time(backend, backend.xp.asarray, x)
-        _row("cupy.asarray(x)", "for comparison", stock, x.nbytes)
-
-    def step(call: Callable[[Any], DeviceArray], a: Array, remark: str, name: str = "x") -> Any:
-        before = table.stats().bytes_uploaded
-        result, seconds = measure.timed(backend, call, a)
-        _row(f"{call.__name__}({name})", remark, seconds, table.stats().bytes_uploaded - before)
-        return result
-
-    first = step(table.shared, x, "first upload")
-    sent = table.stats().bytes_uploaded
-    step(table.shared, x, "a hit: nothing to do")
-    step(table.asarray, x, "a hit: a private copy")
-    middle = x.size // 2
-    step(table.asarray, x[middle:], "a slice, from the device", "x[n // 2:]")
-    step(table.asarray, x[::2], "a gather on the device", "x[::2]")
-    check(table.stats().bytes_uploaded == sent, "an unchanged array was uploaded again")
-    x[middle] = -1
-    print("  x[n // 2] = -1")
-    latest = step(table.shared, x, "only the change goes")
-    check(measure.to_host(first)[middle] != -1, "an earlier result lost its values")
-    rows = table.report(holders=False).to_dict()["entries"]
-    entry = next(row for row in rows if row["table"] == table.name)
-    how = "the kernel's write watch" if entry["validation"] == "watch" else "comparing digests"
-    print(f"\nThe change was found by {how}. The earlier result kept its values.")
-
-    del x, first, latest
-    print(f"\ndel x; reclaim()\n  {table.reclaim()}")
-    check(len(table) == 0, "an entry outlived its host array")
-
-
-def _find_a_leak(table: MemoTable, nbytes: int) -> None:
-    """A report never blames memotable's own variables, so the leak is in a program of its own."""
-    print(f"\nNow a program with a leak:\n\n{textwrap.indent(_LEAK, '  ')}")
-    program: dict[str, Any] = {"__name__": "program", "np": np, "table": table}
-    exec(_LEAK, program)
-    grown = program["train"](measure.random_array(max(nbytes // 4, MiB))).to_dict()["holders"]
-    check(bool(grown) and "history" in grown[0]["path"], "the report did not find the leak")
-    size, arrays, path = format_size(grown[0]["nbytes"]), grown[0]["arrays"], grown[0]["path"]
-    print(f"Its report blames `{path}` for {size} in {arrays} arrays.")
-    print(f"\nOnce train() has returned: reclaim()\n  {table.reclaim()}")
-
-
-def _row(call: str, remark: str, seconds: float, sent: int) -> None:
-    print(f"  {call:22}{remark:26}{format_seconds(seconds):>10}{format_size(sent):>12}")
+def _heading(text: str) -> None:
+    print(f"\n{text}\n{'-' * len(text)}", flush=True)
