@@ -11,7 +11,7 @@ import sys
 
 TYPE_CHECKING = False  # Even `typing` must wait for the end of this file.
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # `torch` and `jax` are left out, since `import *` would hide the libraries behind them.
 __all__ = [

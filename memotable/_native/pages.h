@@ -8,7 +8,8 @@
 /* Whether some pages in the middle of the range are absent. A wrong guess costs only time. */
 bool pages_are_absent(const char *start, size_t nbytes);
 
-/* Map the pages for writing, in one call instead of a fault for each. It changes no value. */
+/* Map the pages for writing, in one call instead of a fault for each. It changes no value.
+   For small pages, doing this ahead of a copy is slower than letting its threads fault. */
 void pages_populate(char *start, size_t nbytes);
 
 /* Start reading a mapped file's pages from its disk, without waiting for them. */

@@ -44,18 +44,15 @@ def pool_of(file: str) -> str | None:
     return next(names, None)
 
 
-def is_in_python_allocator() -> bool:
-    """Whether this thread is inside an allocator that is written in Python, as Numba's is."""
+def is_in_allocator() -> bool:
+    """Whether this thread is inside an allocator: one in Python, or one that has called Python."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and pool_of(frame.f_code.co_filename) is None:
+    while frame is not None:
+        if pool_of(frame.f_code.co_filename):
+            return True
         frame = frame.f_back
-    return frame is not None
-
-
-def is_in_native_allocator() -> bool:
-    """Whether an allocator has called back into Python on this thread, and so holds its lock."""
     addresses, file_at = memoryview(loader.engine().native_stack()).cast("Q"), _finder()
-    return any(pool_of(file) for file in set(map(file_at, addresses)))
+    return any(map(pool_of, set(map(file_at, addresses))))
 
 
 def _contains_any(text: str, parts: Iterable[str]) -> bool:

@@ -29,6 +29,8 @@ def explain(failure: Failure) -> str | None:
         return _explain_without_context()
     if failure[1:] == (None, None, None) and device["free_bytes"] > device["total_bytes"] / 10:
         return None  # CUDA has the same error for a lack of pinned host memory.
+    if failure.library == "memotable" and (failure.nbytes or 0) <= device["free_bytes"]:
+        return None  # A limit has refused it, and the error says so.
     library = next((each for each in of_all_libraries() if each.name == failure.library), None)
     relief = looks.reliefs.get(device["device"])
     now = Situation(

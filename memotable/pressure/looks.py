@@ -14,7 +14,9 @@ import atexit
 import math
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import Any, TypeVar
 
 from memotable import tracing
 from memotable._native import loader
@@ -27,8 +29,9 @@ from memotable.pressure.pools import Reading, read
 from memotable.pressure.relief import Relief
 from memotable.pressure.totals import Totals
 
+T = TypeVar("T")
+
 _MAIN_THREAD_TIMEOUT_S = 1.0  # JAX's allocator waits ten seconds for memory before it fails.
-_MAX_TRIES = 2000  # Python repeats a pending call up to 32 times between two bytecodes.
 _MIN_GAP_S = 0.02
 _GAP_FACTOR = 200  # Looks that only time calls for are this many times their own length apart.
 
@@ -38,7 +41,7 @@ class Looks:
         self.totals = Totals()
         self.reliefs: dict[int, Relief] = {}  # By device.
         self._is_on = False
-        self._tries_left = 0  # A look that an allocator in Python has put off is tried this often.
+        self._is_postponed = False  # The last look came inside an allocator.
         self._lock = new_lock()
         self._next_poll = 0.0  # This is infinite while the interposer sees all that matters.
         self._asked_main_thread_at: float | None = None
@@ -78,15 +81,20 @@ class Looks:
     def _relief(self, device: int) -> Relief:
         return self.reliefs.setdefault(device, Relief(device, self.totals))
 
+    def wrap_allocator(self, stock: Callable[..., T]) -> Callable[..., T]:
+        """A look comes at once inside an allocator that is in Python, and is taken after this."""
+
+        def allocate(*args: Any, **options: Any) -> T:
+            memory = stock(*args, **options)
+            if self._is_postponed:
+                self._look(may_collect=True)
+            return memory
+
+        return allocate
+
     def on_main_thread(self) -> None:
         self._asked_main_thread_at = None
-        if self._tries_left and native_code.is_in_python_allocator():
-            self._tries_left -= 1
-            if self._tries_left:  # Otherwise the next poll tries again.
-                loader.engine().look_on_main_thread()
-        else:
-            self._tries_left = 0
-            self._look(may_collect=True)
+        self._look(may_collect=True)
 
     def _on_watcher(self, allocating_thread: int) -> None:
         now, asked_at = time.monotonic(), self._asked_main_thread_at
@@ -112,6 +120,7 @@ class Looks:
     def _look_at_devices(self, may_collect: bool) -> None:
         engine, plan = loader.engine(), _Plan()
         driver_bytes, pool_bytes = engine.bytes_asked()
+        self._is_postponed = False
         for device in engine.active_devices():
             try:
                 engine.call_on_device(device, partial(self._look_at, device, may_collect, plan))
@@ -128,7 +137,9 @@ class Looks:
         plan.seconds_reading += time.thread_time() - start
         crowded = relief.pool_to_make_room_for(reading)
         is_main_thread = threading.get_ident() == threading.main_thread().ident
-        if is_main_thread and (crowded or relief.short_pools(reading)) and self._must_wait():
+        is_due = crowded or relief.short_pools(reading)
+        if is_due and is_main_thread and native_code.is_in_allocator():
+            self._is_postponed = True
             plan.look_again_at_once()
             return
         if crowded is not None:
@@ -138,14 +149,6 @@ class Looks:
             reading = relief.collect(short, reading, is_main_thread)
         relief.note(reading)
         plan.add(relief, reading)
-
-    def _must_wait(self) -> bool:
-        """Whether this thread is inside an allocator. One in Python is left within microseconds."""
-        if native_code.is_in_python_allocator():
-            self._tries_left = _MAX_TRIES
-            loader.engine().look_on_main_thread()
-            return True
-        return native_code.is_in_native_allocator()
 
 
 def _programs_threads() -> list[int | None]:

@@ -79,6 +79,8 @@ class Summary:
         yield from self._coverage()
         if not self._run.profile:
             yield from self._reasons()
+        if not loader.is_turned_off() and loader.extension() is None:
+            yield f"no copy engine: {loader.why_unavailable()}"
         for library, cause in sorted(self._left_alone):
             yield f"left {library} alone: {printable(cause)}"
         for cause, number in self._unhooked.items():

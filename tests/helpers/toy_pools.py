@@ -10,6 +10,7 @@ from fake_driver import CudaError, cu
 
 from memotable.libraries.memory import MemoryRange, PoolUsage, Segment
 from memotable.libraries.modules import load
+from memotable.pressure.looks import looks
 
 MiB = 1 << 20
 _MESSAGES = {
@@ -53,6 +54,7 @@ class ToyPool:
         memory.allocator_files = (*memory.allocator_files, __file__)
         self._memory = memory
 
+    @looks.wrap_allocator
     def __call__(self, mebibytes):
         nbytes = mebibytes * MiB
         self.growth = nbytes * (not self._find(nbytes))

@@ -24,6 +24,7 @@ from memotable.hook.adapter import (
 from memotable.hook.naming import UploadListener
 from memotable.hook.state import HookState
 from memotable.libraries.modules import is_installed
+from memotable.pressure.looks import looks
 
 
 class NumbaAdapter(Adapter):
@@ -39,7 +40,7 @@ class NumbaAdapter(Adapter):
         if "simulator" in module.cudadrv.driver.__name__:
             raise UnrecognizedError("its CUDA simulator is on")
         require(module, "cudadrv.driver.host_to_device", "cudadrv.driver.device_to_host")
-        require(module, "dispatcher.wrap_arg")
+        require(module, "cudadrv.driver.Context.memalloc", "dispatcher.wrap_arg")
         self._cuda = module
         self._listener = UploadListener(self, state, find_array_owner)
 
@@ -47,6 +48,7 @@ class NumbaAdapter(Adapter):
         driver = self._cuda.cudadrv.driver
         self.wrap(driver, "host_to_device", self._wrap_to_device)
         self.wrap(driver, "device_to_host", self._listener.naming_nothing)
+        self.wrap(driver.Context, "memalloc", looks.wrap_allocator)
         # Versions without this function copy a kernel's arguments through the two above.
         if hasattr(self._cuda.cudadrv.devicearray, "_to_strided_memory_view"):
             self.wrap(self._cuda.dispatcher, "wrap_arg", self._wrap_hint)
