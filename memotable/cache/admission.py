@@ -8,6 +8,7 @@ from memotable.concurrency.locks import Rank, is_held_here, may_wait_for
 from memotable.concurrency.reaper import reaper
 from memotable.cuda.context import Context
 from memotable.errors import OutOfMemoryError
+from memotable.libraries import native_code
 from memotable.memory import reclaim_stages
 from memotable.sizes import MiB, format_size
 
@@ -108,7 +109,8 @@ def _leave_room(lru: DeviceLRU, context: Context, nbytes: int, needed: bool) -> 
         return True
     if (missing := shortfall(lru, context, nbytes)) > 0:
         reclaim_stages.trim(context)  # As in the reclaim stages, pools go before extents.
-        reclaim_stages.trim_foreign(context)
+        if needed or not native_code.has_peers(device.ordinal):
+            reclaim_stages.trim_foreign(context)
         if reclaim_stages.evict(_unlimited_lrus(lru), shortfall(lru, context, nbytes)):
             reaper.drain()
             reclaim_stages.trim(context)

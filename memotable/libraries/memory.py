@@ -53,6 +53,7 @@ class LibraryMemory:
 
     name: str
     allocator_files: tuple[str, ...] = ()  # Parts of the paths of its allocator's code.
+    is_safe_to_poll = True  # Its pool can be asked for its size at any moment, on any thread.
     can_trim = True  # Its pool can give memory back to the driver.
     waits_for_room = False  # Its allocator waits for frees on other threads before it fails.
     limit_setting = ""  # What a user changes to raise its pool's limit.

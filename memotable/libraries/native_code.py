@@ -12,6 +12,7 @@ from types import FrameType
 from memotable._native import loader
 from memotable.host.mappings import code_mappings
 from memotable.libraries.memory import of_all_libraries
+from memotable.libraries.modules import imported
 
 # These only pass a call on, so the library that called them is the one to name.
 _GO_BETWEENS = "libcuda.so", "libcudart", "libffi", "_ctypes."
@@ -35,6 +36,18 @@ def bytes_by_file(device: int) -> Counter[str]:
         )
         totals[next(callers, "")] += nbytes
     return +totals
+
+
+def has_peers(device: int) -> bool:
+    """Whether a kernel may be waiting for another process, so that no pool may be trimmed unasked.
+
+    A free waits for all kernels. One of NCCL's may be waiting for a peer, and that peer for a call
+    that the program has yet to make.
+    """
+    distributed = imported("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return True
+    return any("nccl" in file or "nvshmem" in file for file in bytes_by_file(device))
 
 
 @functools.lru_cache(maxsize=256)

@@ -51,7 +51,7 @@ def read(device: int) -> Reading:
     pools = {}
     for library in of_all_libraries():
         with ignoring(Exception):  # A plugged-in allocator has no figures.
-            if (usage := library.pool(device)) is not None:
+            if library.is_safe_to_poll and (usage := library.pool(device)) is not None:
                 ceiling = min(library.limit(device, total) or total, total)
                 available = max(min(free, ceiling - usage.live - usage.cached), 0)
                 pools[library.name] = Pool(library, usage.live, usage.cached, available, ceiling)

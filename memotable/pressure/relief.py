@@ -19,7 +19,6 @@ from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
 from memotable.concurrency.locks import try_to_collect
 from memotable.libraries import native_code
-from memotable.libraries.modules import imported
 from memotable.pressure import cycles
 from memotable.pressure.pools import Pool, Reading, read
 from memotable.pressure.totals import Totals
@@ -101,9 +100,7 @@ class Relief:
         return after
 
     def _trim(self, pools: Iterable[Pool]) -> Reading:
-        # A free waits for all kernels. One of NCCL's may be waiting for a peer, and that peer for a
-        # call that the program has yet to make.
-        for pool in () if _has_peers(self._device) else pools:
+        for pool in () if native_code.has_peers(self._device) else pools:
             with ignoring(Exception):
                 if not loader.engine().is_capturing():  # Another thread may have begun one.
                     pool.library.trim(self._device)
@@ -164,10 +161,3 @@ class Relief:
 
 def _collect(generation: int) -> bool:
     return not loader.engine().is_capturing() and try_to_collect(generation)
-
-
-def _has_peers(device: int) -> bool:
-    distributed = imported("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return True
-    return any("nccl" in file or "nvshmem" in file for file in native_code.bytes_by_file(device))

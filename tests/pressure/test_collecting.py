@@ -311,6 +311,23 @@ def test_nothing_happens_inside_an_allocator_that_calls_python(run, build_librar
     """)
 
 
+def test_pytorch_is_not_polled_once_it_has_a_custom_allocator(run):
+    pytest.importorskip("torch")
+    run("""
+        import torch
+        from memotable.libraries.torch import hook as adapter
+        from memotable.libraries.torch.memory import MEMORY
+
+        adapter.require_cuda, torch._C._cuda_customAllocator = id, lambda *functions: "made"
+        with memotable.install(libraries=["torch"]):
+            assert torch._C._cuda_customAllocator(1, 2) == "made"
+            pool, polls = ToyPool("torch"), []
+            MEMORY.pool = polls.append
+            kept = [pool(32) for _ in range(30)]
+        assert full_collections and not polls
+    """)
+
+
 def test_ctrl_c_during_a_look_comes_out_and_the_next_look_works(run):
     run(
         """

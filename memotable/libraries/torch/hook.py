@@ -29,7 +29,7 @@ from memotable.host.memory import address
 from memotable.libraries.inputs import owner_of, owner_of_storage
 from memotable.libraries.torch import tensors
 from memotable.libraries.torch.checkpoints import MappedLoads
-from memotable.libraries.torch.memory import memory_fraction
+from memotable.libraries.torch.memory import MEMORY, memory_fraction
 from memotable.libraries.torch.stand_ins import StandIn, hide_from_compiler
 from memotable.pressure.looks import Looks, looks
 
@@ -92,6 +92,8 @@ class TorchAdapter(Adapter):
             self.wrap(torch._C, name, lambda stock: StandIn(torch, stock, self.emptying(stock)))
         if hasattr(torch._C, "_cuda_setMemoryFraction"):
             self.wrap(torch._C, "_cuda_setMemoryFraction", self._wrap_set_fraction)
+        if hasattr(torch._C, "_cuda_customAllocator"):
+            self.wrap(torch._C, "_cuda_customAllocator", self._wrap_custom_allocator)
 
     def remove(self) -> None:
         loader.engine().unwrap_methods(self._listener)
@@ -117,6 +119,14 @@ class TorchAdapter(Adapter):
             looks.look_at_next_allocation()
 
         return StandIn(self._torch, stock, set_fraction)
+
+    def _wrap_custom_allocator(self, stock: Callable[..., Any]) -> Any:
+        def custom_allocator(*args: Any, **options: Any) -> Any:
+            # It may wait for the GIL under the pool's lock, as a poll would for that lock.
+            MEMORY.is_safe_to_poll = False
+            return stock(*args, **options)
+
+        return StandIn(self._torch, stock, custom_allocator)
 
     def _find_owner(self, source: Any) -> tuple[object, Span] | None:
         if type(source) in self._plain:
