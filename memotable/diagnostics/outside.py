@@ -87,14 +87,17 @@ def _processes_on(handle: object) -> dict[int, int]:
 
 def describe_full_devices() -> list[str]:
     """A line for each of the machine's devices that has too little room for a new context."""
-    lines = []
     with ignoring(Exception):
-        for index in range(_nvml().nvmlDeviceGetCount()):
-            handle = _nvml().nvmlDeviceGetHandleByIndex(index)
-            if (free := _nvml().nvmlDeviceGetMemoryInfo(handle).free) < GiB:
-                users = _name_processes(_processes_on(handle))
-                lines.append(f"GPU {index} has {format_size(free)} free, and is in use by {users}")
-    return lines
+        return list(filter(None, map(_describe_if_full, range(_nvml().nvmlDeviceGetCount()))))
+    return []
+
+
+def _describe_if_full(index: int) -> str | None:
+    handle = _nvml().nvmlDeviceGetHandleByIndex(index)
+    if (free := _nvml().nvmlDeviceGetMemoryInfo(handle).free) >= GiB:
+        return None
+    users = _name_processes(_processes_on(handle))
+    return f"GPU {index} has {format_size(free)} free, and is in use by {users}"
 
 
 def _name_processes(processes: dict[int, int]) -> str:
