@@ -75,9 +75,8 @@ def _garbage(now: Situation) -> Cause:
     if now.was_just_collected and nbytes < now.asked <= now.available:
         return Cause(now.available, "garbage, which has been collected since the error", remedy)
     largest = f", such as {rows[0]['path'].partition(' in an unreachable')[0]}" if rows else ""
-    return Cause(
-        nbytes, f"garbage. Dead reference cycles hold {format_size(nbytes)}{largest}", remedy
-    )
+    text = f"garbage. Dead reference cycles hold {format_size(nbytes)}{largest}"
+    return Cause(nbytes, text, remedy)
 
 
 def _growing_holders(now: Situation) -> Iterator[tuple[Cause, int]]:
@@ -100,9 +99,7 @@ def _growing_holders(now: Situation) -> Iterator[tuple[Cause, int]]:
 def _growing(path: str, nbytes: int, contents: str, graph: int) -> Cause:
     remedy = "keep fewer items in it, or move each to the host first"
     if graph * 2 > nbytes:
-        remedy = (
-            "if no gradient has to flow through it, keep tensor.detach() or tensor.item() there"
-        )
+        remedy = "if no gradient must flow through it, keep tensor.detach() or tensor.item() there"
     return Cause(nbytes, f"a growing holder. {without_traceback(path)} has {contents}", remedy)
 
 
@@ -140,7 +137,10 @@ def _job(now: Situation, graphs_in_containers: int) -> Cause:
     """It weighs what the step needed, and an eighth of the model, so no trifle is blamed first."""
     activations = max(now.roles.get(ACTIVATIONS, 0) - graphs_in_containers, 0)
     weight = now.asked + activations + now.model_bytes // 8
-    step = now.asked + now.pool["live_bytes"] - now.model_bytes
+    # A lone array outside the failed call, such as a data set, is neither model nor batch.
+    lone = [r for r, details in now.rows if r["arrays"] == 1 and details["kind"] != "traceback"]
+    rest = now.pool["live_bytes"] - now.model_bytes - sum(row["nbytes"] for row in lone)
+    step = now.asked + max(rest, activations)
     if now.model_bytes > step:
         size = format_size(now.model_bytes)
         text = f"the model is too large. Its weights, gradients and optimizer state take {size}"

@@ -40,10 +40,10 @@ def roles_at(error):
     return MEMORY.roles(HOST, error, math.inf)
 
 
-def causes_of(error, asked=MiB):
+def causes_of(error, asked=MiB, other_bytes=0):
     roles = roles_at(error)
     sizes = {"cached_bytes": 0, "split_bytes": 0, "limit_bytes": None}
-    pool = {"library": "torch", "live_bytes": sum(roles.values()), **sizes}
+    pool = {"library": "torch", "live_bytes": sum(roles.values()) + other_bytes, **sizes}
     device = {"pools": [pool], "free_bytes": 0, "split": {}, "outside": [], "used_bytes": 0}
     report = report_in_existing_contexts().to_dict()
     return find_causes(Situation(report, device, MEMORY, asked, roles, "", False))
@@ -105,6 +105,12 @@ def test_a_steps_own_containers_are_no_growing_holders():
     assert [cause.text.partition(".")[0] for cause in causes_of(error)] == [
         "the batch is too large"
     ]
+
+
+@pytest.mark.usefixtures("host_as_device")
+def test_a_data_set_on_the_device_is_not_taken_for_the_batch():
+    data, error = torch.empty(64 * MiB, dtype=torch.uint8), fail(make_model(16), 8)
+    assert causes_of(error, other_bytes=data.nbytes)[0].text.startswith("the model is too large")
 
 
 @pytest.mark.usefixtures("host_as_device")
