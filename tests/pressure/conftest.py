@@ -46,7 +46,7 @@ def run(tmp_path):
         # `run` asks for a device file before it starts, and the fake driver has none.
         start = "import memotable.run.commands as c, memotable.run.commands.run, sys\n"
         start += "sys.modules[c.__name__ + '.run']._DEVICE_FILES = ['/dev/null']\n"
-        (tmp_path / "start.py").write_text(start + "c.main(['run', 's.py'])")
+        (tmp_path / "start.py").write_text(start + "sys.exit(c.main(['run', 's.py']))")
         arguments = ["start.py" if hooked else "s.py"]
         result = start_python(*arguments, cwd=tmp_path, **fake_driver_environment(**environment))
         assert result.returncode == status, result.stdout + result.stderr

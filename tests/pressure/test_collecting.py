@@ -21,6 +21,7 @@ def test_a_loop_that_dies_without_the_hook_ends_under_it(run, ballast):
 
 
 def test_install_collects_until_uninstall(run):
+    pytest.importorskip("cuda.bindings")
     run(
         """
         pool = ToyPool("torch")

@@ -94,10 +94,14 @@ def test_malformed_and_abandoned_requests_do_no_harm():
         with contextlib.ExitStack() as silent:
             silent.enter_context(process.connect())
             assert answers(process.pid)
-            for _ in range(20):
-                silent.enter_context(process.connect())
+
+            def crowd_it():  # An earlier connection may end meanwhile, and leave a place.
+                for _ in range(40):
+                    silent.enter_context(process.connect())
+                    answers(process.pid)
+
             with pytest.raises(RemoteError, match="busy"):
-                answers(process.pid)
+                crowd_it()
         eventually(lambda: set(os.listdir(f"/proc/{process.pid}/fd")) == descriptors)
         assert answers(process.pid)
 

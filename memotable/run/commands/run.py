@@ -103,8 +103,8 @@ def _check_environment(settings: Run) -> None:
     looks_ready = (
         default_backend_name() == "cuda"
         and any(map(os.path.exists, _DEVICE_FILES))
-        and is_installed("cuda")
-        and any(map(is_installed, ARRAY_LIBRARIES))
+        # The table needs the bindings. With none of the known libraries, there is no table.
+        and (is_installed("cuda") or not any(map(is_installed, ARRAY_LIBRARIES)))
     )
     if not looks_ready and default_backend_name() != "emulated":
         from memotable.cuda.backends import get_backend
