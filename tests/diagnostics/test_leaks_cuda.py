@@ -177,6 +177,23 @@ def test_dropping_a_cuda_graph_frees_its_private_pool():
     assert "PyTorch's private pools" not in last.caches
 
 
+def test_dropping_a_mempool_frees_it():
+    code = """
+        torch.ones(1, device="cuda")
+        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+            y = torch.ones(8, device="cuda")
+            torch.ones(64 << 20, device="cuda")
+        look()
+        del y, pool
+        look(), look()
+    """
+    first, _, last = looks("torch", code)
+    assert "drop each CUDAGraph and MemPool" in first.advice
+    assert first.caches["PyTorch's private pools"] >= 256 * MiB
+    assert "PyTorch's private pools" not in last.caches
+    assert last.pools.get("torch", {"cached_bytes": 0})["cached_bytes"] < 8 * MiB
+
+
 def test_resetting_the_compiler_frees_the_pool_of_its_cuda_graphs():
     pytest.importorskip("triton")
     code = """

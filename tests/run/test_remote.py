@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -283,3 +284,34 @@ def test_python_3_14_reaches_a_process_that_has_not_imported_memotable(command):
         assert command("report", process.pid).startswith("memotable report")
         assert "nothing to reclaim" in command("reclaim", process.pid)
         eventually(lambda: not socket_names(process.pid), seconds=60)
+
+
+@pytest.mark.cuda
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("library", "new"),
+    [
+        ("cupy", "cupy.ones(n * MiB, 'u1')"),
+        ("torch", "torch.ones(n * MiB, dtype=torch.uint8, device='cuda')"),
+        ("jax", "jax.numpy.ones(n * MiB, 'u1').block_until_ready()"),
+    ],
+)
+def test_each_librarys_holders_are_named_and_its_garbage_freed(command, tmp_path, library, new):
+    pytest.importorskip(library)
+    code = f"""
+        import gc, weakref, {library}
+        gc.disable()
+        kept, *cycle = [{new} for n in (64, 32)]
+        dead = weakref.ref(cycle[0])
+        cycle.append(cycle)
+        del cycle
+        pause()
+        pause(dead() is None)
+    """
+    run = "-m", "memotable", "run"
+    with target(code, *run, folder=tmp_path, MEMOTABLE_BACKEND="cuda") as process:
+        text = command("report", process.pid)
+        assert re.search(r"64.0 MiB .*__main__.kept", text), text
+        assert re.search(r"32.0 MiB .*unreachable", text), text
+        assert "32.0 MiB" in command("reclaim", process.pid)
+        assert process.go_on() == "True"
