@@ -12,7 +12,6 @@ from memotable.concurrency.interrupts import ignoring
 from memotable.libraries import native_code
 from memotable.sizes import GiB, MiB, format_size
 
-_MAX_PROCESSES = 3
 # The driver's figure and NVML's differ a little, and no context is this small.
 _MIN_PROCESS_BYTES = 64 * MiB
 
@@ -101,11 +100,11 @@ def _describe_if_full(index: int) -> str | None:
 
 
 def _name_processes(processes: dict[int, int]) -> str:
-    names = []
-    for pid in sorted(processes, key=lambda pid: -processes[pid])[:_MAX_PROCESSES]:
-        names.append(str(pid))
-        with ignoring(psutil.Error):
-            names[-1] += f" ({psutil.Process(pid).name()})"
-    names += ["more"] * (len(processes) > _MAX_PROCESSES)
-    noun = "process" if len(names) == 1 else "processes"
-    return f"{noun} {' and '.join(names)}" if names else "other processes"
+    """The largest, and the number of the rest."""
+    if not processes:
+        return "other processes"
+    text = f"process {(pid := max(processes, key=processes.__getitem__))}"
+    with ignoring(psutil.Error):
+        text += f" ({psutil.Process(pid).name()})"
+    others = len(processes) - 1
+    return text + f" and {others} other{'s' * (others > 1)}" * bool(others)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from memotable.diagnostics.summary import PARTS, Record, count, holder_rows, without_traceback
 from memotable.libraries.memory import ACTIVATIONS, MODEL_ROLES, OLD_GRAPHS, LibraryMemory
-from memotable.sizes import GiB, format_size
+from memotable.sizes import GiB, MiB, format_size
 
 STOP_THE_PROCESS = "stop it, or choose another device"
 _MAX_CONTEXT_BYTES = 2 * GiB  # A context and its loaded code rarely take more.
+_ROUNDING_BYTES = 64 * MiB  # A pool takes up to this much more than it was asked for.
 _IN_A_FORWARD_PASS = re.compile(r" in a local of [^ ]*\bforward\(\)")
 _NO_POOL: Record = {"live_bytes": 0, "cached_bytes": 0, "split_bytes": 0, "limit_bytes": None}
 
@@ -53,15 +54,20 @@ class Situation:
         return nbytes - self.model_bytes
 
     @property
+    def has_room(self) -> bool:
+        """Whether the request would succeed by now."""
+        return 0 < self.asked <= self.available - _ROUNDING_BYTES
+
+    @property
     def is_at_limit(self) -> bool:
         return self.available < min(self.free, self.asked or self.free)
 
 
 def find_causes(now: Situation) -> list[Cause]:
     """The likeliest first. A job that is too large is the answer only if nothing outweighs it."""
-    missing = max(now.asked - now.available, 1)
+    missing = now.asked if now.has_room else max(now.asked - now.available, 1)
     growing = max(_growing_holders(now), default=None)
-    found = [_garbage(now), growing and growing[0], _fragmentation(now)]
+    found = [_garbage(now), growing and growing[0], _fragmentation(now), _freed_since(now)]
     found += () if now.is_at_limit else [*_other_pools(now), _other_processes(now)]
     causes = sorted((c for c in found if c is not None and c.nbytes >= missing), reverse=True)
     job = _job(now, growing[1] if growing else 0)
@@ -131,6 +137,14 @@ def _other_processes(now: Situation) -> Cause | None:
             text = f"probably another process. {size} is in no pool or library of this one"
             return Cause(part["nbytes"] - _MAX_CONTEXT_BYTES, text, remedy)
     return None
+
+
+def _freed_since(now: Situation) -> Cause | None:
+    if not now.has_room or now.was_just_collected:
+        return None
+    text = "memory that has been freed since the error, by another process or by this one"
+    remedy = "run it again with the device to itself. If that fails too, the step is too large"
+    return Cause(now.available, text, remedy)
 
 
 def _job(now: Situation, graphs_in_containers: int) -> Cause:

@@ -42,8 +42,9 @@ class Member:
         self.table = table
         if self.settings.limit is not None:
             table.limit = self.settings.limit
+        store = store_of(table)
+        store.gives_way = True  # The program's own calls may come before the hook's first copy.
         if self.ledger is not None:
-            store = store_of(table)
             store.caps.append(SharedBudget(self.ledger, store).cap)
 
     def record_as_worker(self) -> None:

@@ -245,6 +245,17 @@ def test_an_allocator_that_waits_is_served_while_the_main_thread_is_blocked(run)
     """)
 
 
+def test_a_pool_that_is_taken_whole_before_it_has_figures_is_watched(run):
+    run("""
+        from memotable.libraries.jax.memory import MEMORY
+        pool = ToyPool("jax", limit=128 * MiB)
+        MEMORY.pool = lambda device: None
+        [pool(32) for _ in range(4)]
+        MEMORY.pool = pool.pool
+        make_garbage(pool, 6)
+    """)
+
+
 def test_a_program_with_one_thread_keeps_its_finalizers_on_it(run):
     run(f"""{FINALIZED_ON}
     import _thread

@@ -54,6 +54,7 @@ def test_fragmentation_is_told_from_a_lack_of_memory(run):
     early = "kept = [torch(1) for _ in range(10)]\n"
     text = explanation(run(POOLS + late + early + "torch(200)", status=1))
     assert "cause:  fragmentation. The pool has 990.0 MiB unused" in text, text
+    assert "__main__.kept (990.0 MiB unused in the blocks that it splits)" in text
     assert "remedy: start it with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True" in text
     in_force = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     text = explanation(run(POOLS + late + early + "torch(200)", status=1, **in_force))
@@ -106,8 +107,12 @@ UNSEEN = """
 
 @pytest.mark.parametrize(
     ("listed", "name"),
-    [("os.getpid(): 250, 1: 650", r"process 1 \(.*\)"), ("4000000: 250", "other processes")],
-    ids=["by its id", "in a container"],
+    [
+        ("os.getpid(): 250, 1: 650", r"process 1 \(.*\)"),
+        ("os.getpid(): 250, 2: 25, 4000000: 600, 3: 25", "process 4000000 and 2 others"),
+        ("4000000: 250", "other processes"),
+    ],
+    ids=["by its id", "among several", "in a container"],
 )
 def test_another_process_is_told_from_this_ones_context(run, tmp_path, listed, name):
     (tmp_path / "pynvml.py").write_text(NVML % listed)
@@ -115,6 +120,23 @@ def test_another_process_is_told_from_this_ones_context(run, tmp_path, listed, n
     text = explanation(run(code, status=1))
     assert re.search(rf"cause:  another process. 650.0 MiB belongs to {name}\n", text), text
     assert "this process's context and loaded code 50.0 MiB" in text
+
+
+def test_memory_that_has_been_freed_since_is_not_taken_for_a_job_that_is_too_large(run):
+    code = (
+        UNSEEN
+        + """
+    ToyPool("cupy")(1)
+    try:
+        ToyPool("torch")(600)
+    finally:
+        cu.cuMemFree_v2(start.value)
+    """
+    )
+    text = explanation(run(code, status=1))
+    assert "cause:  memory that has been freed since the error" in text
+    assert "also:" not in text
+    run('ToyPool("torch")(600)')
 
 
 def test_a_device_that_is_too_full_to_start_on_is_explained(run, tmp_path):

@@ -14,8 +14,6 @@ START = """
 
     if sys.argv[1:]:
         use_bare_arrays()
-        from memotable import hook
-        hook._hook.state.start()
         result = memotable.asarray(x := np.ones(200 * MiB, "u1"))
         while True:
             print(fake.free_memory(0) // MiB, flush=True)

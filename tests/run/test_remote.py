@@ -313,5 +313,5 @@ def test_each_librarys_holders_are_named_and_its_garbage_freed(command, tmp_path
         text = command("report", process.pid)
         assert re.search(r"64.0 MiB .*__main__.kept", text), text
         assert re.search(r"32.0 MiB .*unreachable", text), text
-        assert "32.0 MiB" in command("reclaim", process.pid)
+        assert "64.0 MiB is held by __main__.kept" in command("reclaim", process.pid)
         assert process.go_on() == "True"
