@@ -12,7 +12,6 @@ already, or where the program is waiting for that memory.
 
 import atexit
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -50,6 +49,7 @@ class Looks:
     def set_on(self, is_on: bool) -> None:
         """Turning it off waits for a look that is under way."""
         if is_on:
+            tracing.print_trace_if_asked()
             of_all_libraries()  # A look can come in the middle of an import, so it must need none.
             engine, self._is_on = loader.engine(), True
             engine.set_lookers(self.on_main_thread, self._on_watcher, threading.main_thread().ident)
@@ -129,10 +129,6 @@ class Looks:
                 reraise_interrupt(error)
                 tracing.log("pressure", "the look at device %d failed: %s", device, repr(error))
         gap = max(_MIN_GAP_S, _GAP_FACTOR * plan.seconds_reading)
-        # JAX takes its whole pool while it starts, and has no figures for it until afterwards.
-        plan.must_poll |= any(
-            m.waits_for_room and m.name in sys.modules for m in of_all_libraries()
-        )
         engine.look_again_at(driver_bytes + plan.driver_bytes, pool_bytes + plan.pool_bytes, gap)
         self._next_poll = time.monotonic() + gap if plan.must_poll else math.inf
 
@@ -142,14 +138,14 @@ class Looks:
         plan.seconds_reading += time.thread_time() - start
         crowded = relief.pool_to_make_room_for(reading)
         is_main_thread = threading.get_ident() == threading.main_thread().ident
-        is_due = crowded or relief.short_pools(reading)
+        is_due = crowded or relief.short_pools(reading, is_main_thread)
         if is_due and is_main_thread and native_code.is_in_allocator():
             self._is_postponed = True
             plan.look_again_at_once()
             return
         if crowded is not None:
             reading = relief.make_room_for(crowded, reading)
-        short = relief.short_pools(reading)
+        short = relief.short_pools(reading, is_main_thread)
         if short and (may_collect or any(pool.library.waits_for_room for pool in short)):
             reading = relief.collect(short, reading, is_main_thread)
         relief.note(reading)
@@ -181,6 +177,7 @@ class _Plan:
             # A stream-ordered pool's reuse is seen, so a loop reaches this figure again and again.
             self.pool_bytes = int(min(self.pool_bytes, max(pool.room - mark, pool.room / 4), most))
             self.must_poll |= pool is not reading.native and pool.available < pool.ceiling / 4
+            self.must_poll |= pool.library.waits_for_room
 
     def look_again_at_once(self) -> None:
         self.driver_bytes = self.pool_bytes = 0

@@ -63,8 +63,12 @@ class Relief:
         return max(pool.size - self._history(pool).size, 0)
 
     def _room(self, pool: Pool) -> int:
-        """A pool that has just gone to the driver had no use for its cached blocks."""
-        return pool.available if self._growth(pool) else pool.room
+        """A pool that has just gone to the driver had no use for the blocks that it had cached.
+
+        It may have taken far more than it needs, as JAX's does.
+        """
+        growth = self._growth(pool)
+        return pool.available + max(growth - pool.live, 0) if growth else pool.room
 
     def note(self, reading: Reading) -> None:
         """Remember a reading that has been acted on, or that called for nothing."""
@@ -108,15 +112,18 @@ class Relief:
 
     # Garbage
 
-    def short_pools(self, reading: Reading) -> list[Pool]:
+    def short_pools(self, reading: Reading, is_main_thread: bool) -> list[Pool]:
         """The pools that call for a collection."""
-        is_collector_on = gc.isenabled() and gc.get_threshold()[0]
-        return [p for p in reading.pools.values() if is_collector_on and self._is_short(p, reading)]
+        if not (gc.isenabled() and gc.get_threshold()[0]):
+            return []
+        return [p for p in reading.pools.values() if self._is_short(p, reading, is_main_thread)]
 
-    def _is_short(self, pool: Pool, reading: Reading) -> bool:
+    def _is_short(self, pool: Pool, reading: Reading, is_main_thread: bool) -> bool:
         room, mark = self._room(pool), self.mark(pool)
         if self._has_spare_collection:  # An earlier peak may have left the mark far below one step.
-            mark = max(mark, min(self._growth(pool), pool.ceiling / 4))
+            may_be_waiting = pool.library.waits_for_room and not is_main_thread
+            step = math.inf if may_be_waiting else self._growth(pool)
+            mark = max(mark, min(step, pool.ceiling / 4))
         most_to_gain = pool.live + sum(other.live for other in reading.others(pool))
         return room < mark and pool.live > self._history(pool).live and most_to_gain > room / 4
 

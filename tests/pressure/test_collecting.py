@@ -245,14 +245,30 @@ def test_an_allocator_that_waits_is_served_while_the_main_thread_is_blocked(run)
     """)
 
 
-def test_a_pool_that_is_taken_whole_before_it_has_figures_is_watched(run):
-    run("""
-        from memotable.libraries.jax.memory import MEMORY
-        pool = ToyPool("jax", limit=128 * MiB)
-        MEMORY.pool = lambda device: None
-        [pool(32) for _ in range(4)]
-        MEMORY.pool = pool.pool
-        make_garbage(pool, 6)
+TAKEN_WHOLE = """
+    from memotable.libraries.jax.memory import MEMORY, PoolUsage
+    pool = ToyPool("jax", limit=129 * MiB)
+    MEMORY.pool = lambda device: PoolUsage(live := sum(pool.used.values()) + 1, 129 * MiB - live)
+    weights = pool(1)
+"""
+
+
+def test_a_pool_that_is_taken_whole_at_the_start_is_not_short(run):
+    run(f"""{TAKEN_WHOLE}
+    assert not full_collections
+    make_garbage(pool, 6)
+    """)
+
+
+def test_an_earlier_peak_leaves_an_allocator_that_waits_protected(run):
+    run(f"""{TAKEN_WHOLE}
+    peak = [pool(32) for _ in range(4)]
+    while not full_collections:
+        time.sleep(0.01)
+    del peak
+    for _ in range(30):
+        time.sleep(0.01)
+    make_garbage(pool, 6)
     """)
 
 
