@@ -247,8 +247,8 @@ def test_an_allocator_that_waits_is_served_while_the_main_thread_is_blocked(run)
 
 TAKEN_WHOLE = """
     from memotable.libraries.jax.memory import MEMORY, PoolUsage
-    pool = ToyPool("jax", limit=129 * MiB)
-    MEMORY.pool = lambda device: PoolUsage(live := sum(pool.used.values()) + 1, 129 * MiB - live)
+    pool = ToyPool("jax", limit=130 * MiB)
+    MEMORY.pool = lambda device: PoolUsage(live := sum(pool.used.values()) + 1, 130 * MiB - live)
     weights = pool(1)
 """
 
@@ -262,6 +262,7 @@ def test_a_pool_that_is_taken_whole_at_the_start_is_not_short(run):
 
 def test_an_earlier_peak_leaves_an_allocator_that_waits_protected(run):
     run(f"""{TAKEN_WHOLE}
+    memotable.pressure.relief._REST_FACTOR = 10**6
     peak = [pool(32) for _ in range(4)]
     while not full_collections:
         time.sleep(0.01)
