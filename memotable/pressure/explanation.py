@@ -149,6 +149,6 @@ def _describe_holder(row: Record, details: Record) -> str:
     ]
     if graph := details["parts"]["graph"]:
         notes.append(f"{format_size(graph)} in its autograd graph")
-    if (trapped := details["parts"]["trapped"]) >= _MIN_SHOWN_BYTES:
+    if (trapped := details["parts"]["trapped"]) > row["nbytes"] / 4:
         notes.append(f"{format_size(trapped)} unused in the blocks that it splits")
     return path + f" ({'; '.join(notes)})" * bool(notes)

@@ -12,6 +12,7 @@ already, or where the program is waiting for that memory.
 
 import atexit
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -129,6 +130,10 @@ class Looks:
                 reraise_interrupt(error)
                 tracing.log("pressure", "the look at device %d failed: %s", device, repr(error))
         gap = max(_MIN_GAP_S, _GAP_FACTOR * plan.seconds_reading)
+        # JAX may take its whole pool before it has figures for it, and never call the driver again.
+        plan.must_poll |= any(
+            each.waits_for_room and each.name in sys.modules for each in of_all_libraries()
+        )
         engine.look_again_at(driver_bytes + plan.driver_bytes, pool_bytes + plan.pool_bytes, gap)
         self._next_poll = time.monotonic() + gap if plan.must_poll else math.inf
 
@@ -177,7 +182,6 @@ class _Plan:
             # A stream-ordered pool's reuse is seen, so a loop reaches this figure again and again.
             self.pool_bytes = int(min(self.pool_bytes, max(pool.room - mark, pool.room / 4), most))
             self.must_poll |= pool is not reading.native and pool.available < pool.ceiling / 4
-            self.must_poll |= pool.library.waits_for_room
 
     def look_again_at_once(self) -> None:
         self.driver_bytes = self.pool_bytes = 0

@@ -47,14 +47,18 @@ class Reading(NamedTuple):
 
 def read(device: int) -> Reading:
     """The device's primary context must be current."""
-    free, total, allocated = loader.engine().device_memory(device)
-    pools = {}
+    _, total, allocated = loader.engine().device_memory(device)
+    usages = []
     for library in of_all_libraries():
         with ignoring(Exception):  # A plugged-in allocator has no figures.
             if library.is_safe_to_poll and (usage := library.pool(device)) is not None:
-                ceiling = min(library.limit(device, total) or total, total)
-                available = max(min(free, ceiling - usage.live - usage.cached), 0)
-                pools[library.name] = Pool(library, usage.live, usage.cached, available, ceiling)
-    unpooled = max(allocated - sum(pool.size for pool in pools.values()), 0)
+                usages.append((library, usage, min(library.limit(device, total) or total, total)))
+    # A pool may have grown or shrunk meanwhile, and that must not pass for native code's memory.
+    free, _, allocated_now = loader.engine().device_memory(device)
+    pools = {}
+    for library, usage, ceiling in usages:
+        available = max(min(free, ceiling - usage.live - usage.cached), 0)
+        pools[library.name] = Pool(library, usage.live, usage.cached, available, ceiling)
+    unpooled = max(min(allocated, allocated_now) - sum(pool.size for pool in pools.values()), 0)
     pools[NATIVE_CODE.name] = Pool(NATIVE_CODE, unpooled, 0, free, total)
     return Reading(free, total, pools)

@@ -4,6 +4,7 @@ Each takes the place of one library's `LibraryMemory`, and fails with that libra
 """
 
 import contextlib
+import sys
 import time
 
 from fake_driver import CudaError, cu
@@ -53,6 +54,8 @@ class ToyPool:
         memory.roles = lambda *args: {}
         memory.allocator_files = (*memory.allocator_files, __file__)
         self._memory = memory
+        if memory.waits_for_room:
+            sys.modules.setdefault(name, None)
 
     @looks.wrap_allocator
     def __call__(self, mebibytes):

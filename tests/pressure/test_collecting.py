@@ -260,6 +260,17 @@ def test_a_pool_that_is_taken_whole_at_the_start_is_not_short(run):
     """)
 
 
+def test_a_pool_that_is_taken_before_it_has_figures_is_watched(run):
+    run("""
+        from memotable.libraries.jax.memory import MEMORY
+        pool = ToyPool("jax", limit=128 * MiB)
+        MEMORY.pool = lambda device: None
+        [pool(32) for _ in range(4)]
+        MEMORY.pool = pool.pool
+        make_garbage(pool, 6)
+    """)
+
+
 def test_an_earlier_peak_leaves_an_allocator_that_waits_protected(run):
     run(f"""{TAKEN_WHOLE}
     memotable.pressure.relief._REST_FACTOR = 10**6
@@ -427,6 +438,17 @@ def test_an_idle_pool_goes_back_when_another_library_starts_to_grow(run):
     """
     run(code, status=1, hooked=False)
     assert "700 MiB of idle pools went back to the driver" in run(code).stderr.replace(".0", "")
+
+
+def test_a_pool_that_shrinks_while_it_is_read_leaves_nothing_to_native_code(run):
+    run("""
+        from memotable.libraries.torch.memory import MEMORY
+        from memotable.pressure.pools import read
+        (pool := ToyPool("torch"))(100)
+        MEMORY.pool = lambda device: pool.trim(device) or pool.pool(device)
+        reading = read(0)
+        assert (reading.native.live, reading.free) == (0, 1024 * MiB), reading
+    """)
 
 
 def test_an_idle_pool_goes_back_for_native_code(run):

@@ -13,7 +13,9 @@ from memotable.run.commands.doctor import _hooks
 WITHOUT_CUPY = """
     import sys
     sys.modules.update(dict.fromkeys(["cupy", "torch", "jax", "numba"]))
+    import memotable.run.commands.run
     from memotable.run.commands import main
+    sys.modules["memotable.run.commands.run"]._DEVICE_FILES = []  # As on a machine with no GPU.
     sys.exit(main(sys.argv[1:]))
 """
 # With this in a library's place, the demo's programs run on the host.
