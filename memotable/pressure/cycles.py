@@ -4,7 +4,7 @@ import gc
 from collections import defaultdict, deque
 from functools import partial
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from memotable.concurrency.interrupts import Guard
 from memotable.concurrency.locks import try_to_collect
@@ -17,22 +17,27 @@ _MAX_OBJECTS = 200_000
 _MAX_STEPS = 8
 
 
-def find_cycle(generation: int, device: int) -> str | None:
-    """Name a cycle that holds the largest dead array. A full collection must follow.
+class Garbage(NamedTuple):
+    cycle: str | None = None  # This one holds the largest dead array.
+    awaited_bytes: int = 0  # The size of the dead arrays of libraries that wait for room.
 
-    This runs the garbage's finalizers, but frees none of it.
-    """
+
+def examine(generation: int, device: int) -> Garbage:
+    """This runs the garbage's finalizers, but frees none of it. A full collection must follow."""
     garbage = _saved_garbage(generation)[:_MAX_OBJECTS]
     sizes: dict[int, int] = {}
+    awaited_bytes = 0
     for library in of_all_libraries():
         if types := library.array_types():
             arrays = [each for each in garbage if peek.is_a(each, types)]
             library.run_without_user_hooks(partial(_measure, library, arrays, device, sizes))
+            awaited_bytes += sum(sizes[id(each)] for each in arrays if library.waits_for_room)
     if not any(sizes.values()):
-        return None
+        return Garbage()
     objects = {id(each): each for each in garbage}
     cycle = _cycle_above(max(sizes, key=sizes.__getitem__), objects)
-    return printable(_spell([objects[each] for each in cycle])) if cycle else None
+    name = printable(_spell([objects[each] for each in cycle])) if cycle else None
+    return Garbage(name, awaited_bytes)
 
 
 def _saved_garbage(generation: int) -> list[object]:

@@ -131,29 +131,32 @@ class Relief:
         start, least_room = time.monotonic(), min(map(self._room, short))
         self._has_spare_collection &= any(self._room(pool) < self.mark(pool) for pool in short)
         may_stop_at_young = is_main_thread and bool(self._totals.cycle)
-        cycle = None
+        garbage = cycles.Garbage()
         if not may_stop_at_young:  # Naming the old generation's garbage takes a second full pass.
             is_thorough = self._expects_garbage or not is_main_thread
-            cycle = cycles.find_cycle(_FULL if is_thorough else _YOUNG, self._device)
+            garbage = cycles.examine(_FULL if is_thorough else _YOUNG, self._device)
         is_young_enough = may_stop_at_young and self._young_garbage_is_enough(short, before)
         if not is_young_enough and not _collect(_FULL):
             return before
         after, seconds = read(self._device), time.monotonic() - start
-        # The program goes on beside the watcher, so there only dead arrays prove a pool's garbage.
         freed = before.live - after.live
-        if not is_main_thread and cycle is None:
-            freed = before.native.live - after.native.live
+        # The program goes on beside the watcher, so there only dead arrays prove a pool's garbage.
+        # If it was waiting for their memory, it may have used all of that already.
+        if not is_main_thread:
+            freed = freed if garbage.cycle else before.native.live - after.native.live
+            freed = max(freed, garbage.awaited_bytes)
         tracing.log("pressure", "collected %s in %.3f s", format_size(max(freed, 0)), seconds)
         self._expects_garbage = freed > least_room / 4
         if self._expects_garbage:
-            self._totals.add_collection(freed, seconds, cycle)
+            self._totals.add_collection(freed, seconds, garbage.cycle)
             self.helped_at, self._has_spare_collection = time.monotonic(), True
             # A pool that reuses its cached blocks would fill again unseen by the interposer.
             after = self._trim(after.pools.values())
         else:
             self._rest_ends = max(self._rest_ends, time.monotonic()) + _REST_FACTOR * seconds
+        may_have_refilled = self._expects_garbage and not is_main_thread
         for pool in after.pools.values():
-            self._history(pool).live = pool.live
+            self._history(pool).live = 0 if may_have_refilled else pool.live
             if not is_young_enough:
                 self._history(pool).mark = self._room(pool) / 2
         return after

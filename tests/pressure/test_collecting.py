@@ -260,6 +260,21 @@ def test_a_pool_that_is_taken_whole_at_the_start_is_not_short(run):
     """)
 
 
+def test_a_pool_that_fills_again_during_the_collection_gets_another(run):
+    run(f"""{TAKEN_WHOLE}
+    memotable.pressure.relief._REST_FACTOR = 10**6
+    refills = []
+
+    def refill(phase, info):
+        if phase == "stop" and len(pool.used) < 4 and len(refills) < 2:
+            refills.append(make_garbage(pool, 5 - len(pool.used)))
+
+    gc.callbacks.append(refill)
+    make_garbage(pool, 5)
+    assert len(refills) == 2
+    """)
+
+
 def test_a_pool_that_is_taken_before_it_has_figures_is_watched(run):
     run("""
         from memotable.libraries.jax.memory import MEMORY

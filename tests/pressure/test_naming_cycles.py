@@ -5,7 +5,7 @@ import gc
 import pytest
 
 from memotable.libraries.memory import HOST
-from memotable.pressure.cycles import find_cycle
+from memotable.pressure.cycles import examine
 
 torch = pytest.importorskip("torch")
 
@@ -64,20 +64,20 @@ def the_larger_of_two():
 )
 def test_a_cycle_is_spelled_as_python(make, names):
     make()
-    assert find_cycle(2, HOST) in names
+    assert examine(2, HOST).cycle in names
     assert gc.get_debug() == 0 == len(gc.garbage)
 
 
 def test_a_saved_error_names_its_function():
     a_saved_error()
-    assert "<the variables of a_saved_error()>" in find_cycle(2, HOST)
+    assert "<the variables of a_saved_error()>" in examine(2, HOST).cycle
 
 
 def test_a_program_that_saves_its_garbage_keeps_it():
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         a_dict()
-        assert find_cycle(2, HOST) is None
+        assert examine(2, HOST).cycle is None
         assert gc.get_debug() == gc.DEBUG_SAVEALL
     finally:
         gc.set_debug(0)
