@@ -378,14 +378,16 @@ def table_from_environment(name: str, limit: int | str | None = None) -> MemoTab
 
 _default: MemoTable | None = None
 _making_default = short_lock()
-_set_up_default: Callable[[MemoTable], object] = id
+_default_set_ups: dict[str, Callable[[MemoTable], object]] = {}
 
 
-def configure_default_table(set_up: Callable[[MemoTable], object]) -> None:
-    """Pass each default table to `set_up` before it is used, without making one now."""
-    global _set_up_default
+def configure_default_table(purpose: str, set_up: Callable[[MemoTable], object]) -> None:
+    """Pass each default table to `set_up` before it is used, without making one now.
+
+    This replaces any earlier function for that `purpose`.
+    """
     with _making_default:
-        _set_up_default = set_up
+        _default_set_ups[purpose] = set_up
         if _default is not None:
             set_up(_default)
 
@@ -400,7 +402,9 @@ def default_table() -> MemoTable:
     if _default is None or _default._store.closed:
         with _making_default:
             if _default is None or _default._store.closed:
-                _set_up_default(table := table_from_environment("default"))
+                table = table_from_environment("default")
+                for set_up in _default_set_ups.values():
+                    set_up(table)
                 _default = table
     return _default
 

@@ -111,8 +111,8 @@ def _moved(rows: Sequence[Row], way: str) -> str | None:
     if not rows:
         return None
     total = _sum(rows)
-    took = format_seconds(total["seconds_copying"])
-    return f"{format_size(total['nbytes'])} {way} in {took} ({format_rate(total)})"
+    moved, seconds = f"{format_size(total['nbytes'])} {way}", total["seconds_copying"]
+    return f"{moved} in {format_seconds(seconds)} ({format_rate(total)})" if seconds else moved
 
 
 def format_rate(row: Row) -> str:

@@ -7,7 +7,13 @@ from types import ModuleType
 
 from memotable._native import loader
 from memotable._native.cores import core_limit
-from memotable.api import MemoTable, store_of, table_from_environment
+from memotable.api import (
+    MemoTable,
+    configure_default_table,
+    default_table,
+    store_of,
+    table_from_environment,
+)
 from memotable.concurrency.interrupts import always
 from memotable.concurrency.locks import new_lock, short_lock
 from memotable.diagnostics.traffic import WHOLE_PROCESS, traffic
@@ -243,6 +249,17 @@ def install_lazily(
     chosen = choose_libraries(libraries)
     with _lock:
         return _add(_Target(make_table), chosen)
+
+
+def install_on_default_table(libraries: Iterable[str] | None = None) -> Installation:
+    """As `install_lazily`. The program's own calls may make that table before the hook needs it."""
+
+    def give_way(table: MemoTable) -> None:
+        store_of(table).gives_way |= _hook is not None
+
+    installation = install_lazily(default_table, libraries)
+    configure_default_table("hook", give_way)
+    return installation
 
 
 def uninstall() -> None:

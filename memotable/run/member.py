@@ -4,7 +4,7 @@ import contextlib
 
 from memotable import hook
 from memotable._native import loader
-from memotable.api import MemoTable, configure_default_table, default_table, store_of
+from memotable.api import MemoTable, configure_default_table, store_of
 from memotable.cache.store import lru_listeners
 from memotable.concurrency.fork import after_fork
 from memotable.diagnostics.traffic import traffic
@@ -28,23 +28,22 @@ class Member:
         self._undo = contextlib.ExitStack()
         lru_listeners.append(self.recorder.record_table)
         self._undo.callback(lru_listeners.remove, self.recorder.record_table)
-        configure_default_table(self._set_up)
-        self._undo.callback(configure_default_table, id)
+        configure_default_table("run", self._set_up)
+        self._undo.callback(configure_default_table, "run", id)
         traffic.set_profiling(settings.profile)
         if ledger is not None and not loader.why_unavailable():
             _shared_ledgers.append(ledger)
             loader.engine().share_offers(*ledger.offer_addresses())
         # The default table, so that the program's own calls share its entries and its limit.
-        self._undo.push(hook.install_lazily(default_table, settings.libraries))
+        self._undo.push(hook.install_on_default_table(settings.libraries))
         _member = self
 
     def _set_up(self, table: MemoTable) -> None:
         self.table = table
         if self.settings.limit is not None:
             table.limit = self.settings.limit
-        store = store_of(table)
-        store.gives_way = True  # The program's own calls may come before the hook's first copy.
         if self.ledger is not None:
+            store = store_of(table)
             store.caps.append(SharedBudget(self.ledger, store).cap)
 
     def record_as_worker(self) -> None:

@@ -111,6 +111,11 @@ def test_copies_that_were_only_queued_are_left_out_of_the_rate():
     assert next(describe_gain([rows], 10, "run")) == "copied 128.0 MiB up in 12.5 ms (10.7 GB/s)"
 
 
+def test_a_copy_whose_time_all_went_to_starting_cuda_has_no_rate():
+    rows = [row(nbytes=12 * MiB, seconds_copying=0, seconds_starting=0.25)]
+    assert next(describe_gain([rows], 10, "run")) == "copied 12.0 MiB up"
+
+
 def test_this_hosts_speeds_can_be_measured():
     assert savings.seconds_saved([taken(GiB, 0, bytes_new=GiB)]) > 0
 

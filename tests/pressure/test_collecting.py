@@ -482,3 +482,18 @@ def test_pools_that_take_turns_empty_each_other_only_if_they_must(run, steps, mo
             [pool(32) for _ in range({steps})]
         assert sum(pool.trims for pool in pools) <= {most_trims}, [pool.trims for pool in pools]
     """)
+
+
+def test_a_notebooks_own_entries_give_way_before_the_hook_has_made_a_copy(run):
+    pytest.importorskip("IPython")
+    pytest.importorskip("cuda.bindings")
+    code = """
+        import numpy as np
+        from fake_arrays import use_bare_arrays
+        from IPython import InteractiveShell
+        use_bare_arrays()
+        InteractiveShell.instance().run_cell("%load_ext memotable").raise_error()
+        result = memotable.asarray(x := np.ones(200 * MiB, "u1"))
+        cu.new("cuMemAlloc_v2", fake.free_memory(0) + 100 * MiB)
+    """
+    run(code, hooked=False)
