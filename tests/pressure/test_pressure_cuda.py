@@ -71,6 +71,14 @@ def test_a_loop_of_cycles_that_dies_by_itself_ends_under_the_hook(run, library):
     assert "<dict>['self']" in summary
 
 
+def test_jax_is_served_on_another_thread(run):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(make_garbage, new, 24).result()
+    """
+    assert "GiB of garbage" in run(["jax"], code)
+
+
 @pytest.mark.parametrize(
     "setting", ["expandable_segments:False", "expandable_segments:True", "backend:cudaMallocAsync"]
 )
