@@ -10,7 +10,7 @@ import psutil
 
 from memotable.concurrency.interrupts import ignoring
 from memotable.libraries import native_code
-from memotable.sizes import GiB, MiB, format_size
+from memotable.sizes import MiB, format_size
 
 # The driver's figure and NVML's differ a little, and no context is this small.
 _MIN_PROCESS_BYTES = 64 * MiB
@@ -84,19 +84,18 @@ def _processes_on(handle: object) -> dict[int, int]:
     return {each.pid: each.usedGpuMemory or 0 for each in processes}
 
 
-def describe_full_devices() -> list[str]:
-    """A line for each of the machine's devices that has too little room for a new context."""
+def describe_devices() -> list[tuple[int, str]]:
+    """The free bytes of each of the machine's devices, and a line on it. This needs no context."""
     with ignoring(Exception):
-        return list(filter(None, map(_describe_if_full, range(_nvml().nvmlDeviceGetCount()))))
+        return list(map(_describe_device, range(_nvml().nvmlDeviceGetCount())))
     return []
 
 
-def _describe_if_full(index: int) -> str | None:
+def _describe_device(index: int) -> tuple[int, str]:
     handle = _nvml().nvmlDeviceGetHandleByIndex(index)
-    if (free := _nvml().nvmlDeviceGetMemoryInfo(handle).free) >= GiB:
-        return None
-    users = _name_processes(_processes_on(handle))
-    return f"GPU {index} has {format_size(free)} free, and is in use by {users}"
+    free, processes = _nvml().nvmlDeviceGetMemoryInfo(handle).free, _processes_on(handle)
+    users = f", and is in use by {_name_processes(processes)}" if processes else ""
+    return free, f"GPU {index} has {format_size(free)} free{users}"
 
 
 def _name_processes(processes: dict[int, int]) -> str:

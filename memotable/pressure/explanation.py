@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
 from memotable.diagnostics import summary
-from memotable.diagnostics.outside import describe_full_devices, describe_outside
+from memotable.diagnostics.outside import describe_devices, describe_outside
 from memotable.diagnostics.summary import Record, printable, without_traceback
 from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.memory import MODEL_ROLES, LibraryMemory, of_all_libraries
@@ -14,19 +14,20 @@ from memotable.pressure.causes import STOP_THE_PROCESS, Situation, find_causes
 from memotable.pressure.failure import Failure
 from memotable.pressure.looks import looks
 from memotable.remote.answers import report_in_existing_contexts
-from memotable.sizes import MiB, format_size
+from memotable.sizes import GiB, MiB, format_size
 
 _ROLES_TIMEOUT_S = 2.0
 _JUST_NOW_S = 5.0
 _MAX_ROWS = 4  # This many of the failed call's variables are shown, and as many other holders.
 _MIN_SHOWN_BYTES = MiB
+_CONTEXT_BYTES = GiB  # A device with this much free has room for a new context.
 
 
 def explain(failure: Failure) -> str | None:
     """None if no device turns out to be short of memory."""
     report = report_in_existing_contexts().to_dict()
     if (device := _failed_device(failure, report["devices"])) is None:
-        return _explain_without_context()
+        return _explain_without_context(failure)
     if failure[1:] == (None, None, None) and device["free_bytes"] > device["total_bytes"] / 10:
         return None  # CUDA has the same error for a lack of pinned host memory.
     if failure.library == "memotable" and (failure.nbytes or 0) <= device["free_bytes"]:
@@ -46,12 +47,27 @@ def explain(failure: Failure) -> str | None:
     return "\n  ".join([f"memotable: {first}", *rest])
 
 
-def _explain_without_context() -> str | None:
+def _explain_without_context(failure: Failure) -> str | None:
     """CUDA needs room to start, and may not have found that."""
-    if not (lines := [f"cause:  another process. {line}" for line in describe_full_devices()]):
+    devices = describe_devices()
+    if full := [line for free, line in devices if free < _CONTEXT_BYTES]:
+        lines = [
+            *(f"cause:  another process. {line}" for line in full),
+            f"remedy: {STOP_THE_PROCESS}",
+        ]
+    elif devices and failure.library is None and _has_no_context():
+        lines = [
+            "cause:  no device is full now. A context also needs some of the card's queues, which "
+            "many processes can use up, and address space, which ulimit -v limits",
+            *(line for _, line in devices),
+        ]
+    else:
         return None
-    lines = ["memotable: out of memory before CUDA could start", *map(printable, lines)]
-    return "\n  ".join([*lines, f"remedy: {STOP_THE_PROCESS}"])
+    return "\n  ".join(["memotable: out of memory before CUDA could start", *map(printable, lines)])
+
+
+def _has_no_context() -> bool:
+    return not loader.why_unavailable() and not loader.engine().active_devices()
 
 
 def _failed_device(failure: Failure, devices: list[Record]) -> Record | None:

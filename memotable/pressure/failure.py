@@ -12,7 +12,9 @@ _OUR_MESSAGE = r"\((?P<size>\d+) (?P<unit>b)ytes\) on device (?P<device>\d+)"
 _DRIVERS_MESSAGE = re.compile(r"CUDA.error:?.out.of.memory|cudaErrorMemoryAllocation", re.I)
 # Such words count only if the driver has refused an allocation, as they may be about the host.
 _ANY_MESSAGE = re.compile(r"out.?of.?memory|alloc_failed|memoryallocation|failed to allocate", re.I)
-_FROM_A_WORKER = re.compile(r"RemoteTraceback|Process \d+ terminated|in DataLoader worker process")
+_FROM_A_WORKER = re.compile(
+    r"RemoteTraceback|ChildFailedError|Process \d+ terminated|in DataLoader worker process"
+)
 _MAX_CHAINED = 20
 
 

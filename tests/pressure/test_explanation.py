@@ -149,6 +149,23 @@ def test_a_device_that_is_too_full_to_start_on_is_explained(run, tmp_path):
     assert "GPU 0" not in text
 
 
+def test_a_context_that_cannot_start_on_a_device_with_room_is_explained(run, tmp_path):
+    more = "nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex = lambda: 1, int\n"
+    more += "nvmlDeviceGetMemoryInfo = lambda i: types.SimpleNamespace(free=8 << 30)"
+    (tmp_path / "pynvml.py").write_text(NVML % "4000000: 900, 4000001: 500" + more)
+    code = "import memotable; raise RuntimeError('CUDA error: out of memory')"
+    text = run(code, status=1, prelude="").stderr
+    assert "cause:  no device is full" in text
+    assert "GPU 0 has 8.0 GiB free, and is in use by process 4000000 and 1 other\n" in text
+    assert "before CUDA could start" not in run(code, status=1).stderr
+    for relayed in (
+        "RuntimeError('the server says: CUDA out of memory. Tried to allocate 2.00 GiB')",
+        "type('ChildFailedError', (Exception,), {})('CUDA error: out of memory')",
+    ):
+        result = run(f"import memotable; raise {relayed}", status=1, prelude="")
+        assert "before CUDA could start" not in result.stderr
+
+
 def test_a_console_keeps_its_tracebacks(run):
     run("""
         import code
