@@ -106,7 +106,7 @@ def test_threads_of_several_workers_take_records_at_once_and_none_is_lost(run):
         with multiprocessing.get_context("fork").Pool(4, maxtasksperchild=1) as pool:
             pool.map(work, range(8), 1)
     """
-    assert re.match(r"(?s)memotable: copied 8.0 MiB down .* 8 workers", run(main).stderr)
+    assert re.match(r"(?s)memotable: copied 8.0 MiB down\n.* 8 workers", run(main).stderr)
 
 
 def test_a_worker_that_outlives_the_run_is_mentioned_and_its_children_still_work(run):
