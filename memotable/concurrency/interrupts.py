@@ -10,10 +10,10 @@ A clean-up that one exception cuts short is run again. If a second one strikes t
 still safe, because whatever is dropped is released by the reaper.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import io
 import operator
-import signal
 import sys
 import threading
 from collections.abc import Callable, Generator
@@ -119,7 +119,8 @@ def _is_handler(frame: FrameType) -> bool:
     ]
     if frame.f_back is not None and any(value is frame.f_back for value in passed):
         return True
-    handlers = map(signal.getsignal, signal.valid_signals())
+    # `signal.getsignal` tries to make an enum of each, which takes fifty times as long.
+    handlers = map(_signal.getsignal, _signal.valid_signals())
     return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
 
 
