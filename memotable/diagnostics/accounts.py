@@ -13,7 +13,7 @@ from memotable.diagnostics.outside import describe_outside
 from memotable.diagnostics.summary import CONTEXT_PARTS
 from memotable.host.ranges import RangeSet
 from memotable.libraries.catalog import ARRAY_LIBRARIES
-from memotable.libraries.memory import PoolUsage
+from memotable.libraries.memory import PoolUsage, devices_of
 from memotable.memory.block import Block, State
 
 
@@ -30,10 +30,7 @@ def describe_devices(
     except MemoryError:  # Registering a new context allocates a byte, and the device is full.
         if not backend.devices:
             return [_describe_unused(backend, inventory)]
-    in_use: set[int] = set()
-    for library in backend.framework.libraries:
-        with ignoring(Exception):  # Some libraries are asked through private interfaces.
-            in_use.update(library.devices())
+    in_use = devices_of(backend.framework.libraries)
     records = []
     for ordinal in sorted({*backend.devices, *in_use}):
         device = backend.devices.get(ordinal)

@@ -31,16 +31,11 @@ def _holder_lines(data: Record) -> Iterator[str]:
         if details["kind"] != "cache"
         and row["nbytes"] - details["parts"]["idle"] >= _MIN_NOTABLE_BYTES
     ]
-    given = set()
-    for row, details in largest[:_MAX_HOLDERS]:
+    for row, details, notes in summary.with_notes(largest[:_MAX_HOLDERS]):
         size, arrays = format_size(row["nbytes"]), count(row["arrays"], "array")
-        notes = [*summary.holder_facts(row, details), *summary.holder_advice(details)]
         if not details["remedy"] and details["kind"] != "cycle":
             notes.append(f"let go of {_what_to_drop(row, details)}, and reclaim() again")
-        advice = "; ".join(note for note in notes if note not in given)
-        if details["kind"] == "traceback":  # A failed call's variables share one remedy.
-            given.add(details["remedy"])
-        yield f"{size} is held by {row['path']} ({arrays}): {advice or 'as above'}"
+        yield f"{size} is held by {row['path']} ({arrays}): {'; '.join(notes) or 'as above'}"
     if len(largest) > _MAX_HOLDERS or not data["search"]["complete"]:
         yield "print(memotable.report()) lists more holders"
     elif (unheld := data["remainder"]["unheld_bytes"]) >= _MIN_NOTABLE_BYTES:

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from memotable.concurrency.interrupts import ignoring
+from memotable.diagnostics.summary import count
 from memotable.libraries import native_code
 from memotable.sizes import MiB, format_size
 
@@ -84,14 +85,14 @@ def _processes_on(handle: object) -> dict[int, int]:
     return {each.pid: each.usedGpuMemory or 0 for each in processes}
 
 
-def describe_devices() -> list[tuple[int, str]]:
+def describe_gpus() -> list[tuple[int, str]]:
     """The free bytes of each of the machine's devices, and a line on it. This needs no context."""
     with ignoring(Exception):
-        return list(map(_describe_device, range(_nvml().nvmlDeviceGetCount())))
+        return list(map(_describe_gpu, range(_nvml().nvmlDeviceGetCount())))
     return []
 
 
-def _describe_device(index: int) -> tuple[int, str]:
+def _describe_gpu(index: int) -> tuple[int, str]:
     handle = _nvml().nvmlDeviceGetHandleByIndex(index)
     free, processes = _nvml().nvmlDeviceGetMemoryInfo(handle).free, _processes_on(handle)
     users = f", and is in use by {_name_processes(processes)}" if processes else ""
@@ -106,4 +107,4 @@ def _name_processes(processes: dict[int, int]) -> str:
     with ignoring(psutil.Error):
         text += f" ({psutil.Process(pid).name()})"
     others = len(processes) - 1
-    return text + f" and {others} other{'s' * (others > 1)}" * bool(others)
+    return f"{text} and {count(others, 'other')}" if others else text

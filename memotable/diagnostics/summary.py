@@ -1,7 +1,7 @@
 """The wording and arithmetic that the text and HTML forms of a report share."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from memotable.libraries.catalog import ARRAY_LIBRARIES
@@ -131,7 +131,7 @@ def notable_parts(row: Record) -> list[Record]:
     ]
 
 
-def holder_facts(row: Record, details: Record) -> Iterator[str]:
+def _holder_facts(row: Record, details: Record) -> Iterator[str]:
     """Where in a holder the memory is, and who else has it."""
     for part in notable_parts(row):
         amount = "all" if part["nbytes"] == row["nbytes"] else format_size(part["nbytes"])
@@ -143,7 +143,7 @@ def holder_facts(row: Record, details: Record) -> Iterator[str]:
         yield f"also held, in whole or in part, by {names}"
 
 
-def holder_advice(details: Record) -> Iterator[str]:
+def _holder_advice(details: Record) -> Iterator[str]:
     """What a holder keeps besides its own arrays, and how to get the memory back."""
     for part, note in _NOTE_BY_PART.items():
         if (nbytes := details["parts"][part]) > 0:
@@ -156,11 +156,11 @@ def holder_advice(details: Record) -> Iterator[str]:
         yield details["remedy"]
 
 
-def noted_holder_rows(data: Record, shown: int) -> Iterator[tuple[Record, Record, list[str]]]:
-    """`holder_rows` with their notes. A failed call's variables share a remedy, given once."""
+def with_notes(rows: Iterable[tuple[Record, Record]]) -> Iterator[tuple[Record, Record, list[str]]]:
+    """Add each holder's notes. A failed call's variables share a remedy, which is given once."""
     given = set()
-    for row, details in holder_rows(data, shown):
-        notes = [*holder_facts(row, details), *holder_advice(details)]
+    for row, details in rows:
+        notes = [*_holder_facts(row, details), *_holder_advice(details)]
         yield row, details, [note for note in notes if note not in given]
         if details["kind"] == "traceback":
             given.add(details["remedy"])

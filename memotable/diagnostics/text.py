@@ -46,7 +46,7 @@ def _growth(data: Record) -> Iterator[Iterable[str]]:
 def _holder_totals(title: str, data: Record) -> Iterator[str]:
     yield title
     signed = "since" in data
-    shown = list(summary.noted_holder_rows(data, _MAX_ROWS))
+    shown = list(summary.with_notes(summary.holder_rows(data, _MAX_ROWS)))
     rows = [["size", "arrays"]]
     for row, _, _ in shown:
         arrays = f"{row['arrays']:{'+' * signed},}" if row["arrays"] else "-"

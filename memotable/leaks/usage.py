@@ -15,7 +15,7 @@ from memotable.diagnostics.inventory import Inventory
 from memotable.diagnostics.search.allocations import KnownBlock
 from memotable.errors import BackendError
 from memotable.libraries.catalog import ARRAY_LIBRARIES
-from memotable.libraries.memory import LibraryMemory, of_all_libraries
+from memotable.libraries.memory import LibraryMemory, devices_of, of_all_libraries
 from memotable.memory.block import Block, State
 
 # Values to name by these names: {"<fixture>": {"model": m}} gives paths like "<fixture>.model".
@@ -70,11 +70,7 @@ def _blocks_in_use() -> list[Block]:
 
 
 def _library_devices() -> list[tuple[LibraryMemory, int]]:
-    pairs = []
-    for library in of_all_libraries():
-        with ignoring(Exception):  # Some libraries are asked through private interfaces.
-            pairs += [(library, device) for device in library.devices()]
-    return pairs
+    return [(each, device) for each in of_all_libraries() for device in sorted(devices_of([each]))]
 
 
 def _selecting(library: LibraryMemory, device: int) -> AbstractContextManager[None]:

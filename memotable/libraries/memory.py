@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
+from memotable.concurrency.interrupts import ignoring
 from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.modules import load
 
@@ -145,3 +146,12 @@ class LibraryMemory:
 def of_all_libraries() -> tuple[LibraryMemory, ...]:
     """Each library's `MEMORY`. This imports no library and starts none."""
     return tuple(load(library, "memory").MEMORY for library in ARRAY_LIBRARIES)
+
+
+def devices_of(libraries: Iterable[LibraryMemory]) -> set[int]:
+    """The devices on which any of them holds memory."""
+    devices: set[int] = set()
+    for library in libraries:
+        with ignoring(Exception):  # Some libraries are asked through private interfaces.
+            devices.update(library.devices())
+    return devices

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
 from memotable.diagnostics import summary
-from memotable.diagnostics.outside import describe_devices, describe_outside
+from memotable.diagnostics.outside import describe_gpus, describe_outside
 from memotable.diagnostics.summary import Record, printable, without_traceback
 from memotable.libraries.catalog import ARRAY_LIBRARIES
 from memotable.libraries.memory import MODEL_ROLES, LibraryMemory, of_all_libraries
@@ -49,7 +49,7 @@ def explain(failure: Failure) -> str | None:
 
 def _explain_without_context(failure: Failure) -> str | None:
     """CUDA needs room to start, and may not have found that."""
-    devices = describe_devices()
+    devices = describe_gpus()
     if full := [line for free, line in devices if free < _CONTEXT_BYTES]:
         lines = [
             *(f"cause:  another process. {line}" for line in full),

@@ -143,14 +143,14 @@ class Looks:
         plan.seconds_reading += time.thread_time() - start
         crowded = relief.pool_to_make_room_for(reading)
         is_main_thread = threading.get_ident() == threading.main_thread().ident
-        is_due = crowded or relief.short_pools(reading, is_main_thread)
-        if is_due and is_main_thread and native_code.is_in_allocator():
+        short = relief.short_pools(reading, is_main_thread)
+        if (crowded or short) and is_main_thread and native_code.is_in_allocator():
             self._is_postponed = True
             plan.look_again_at_once()
             return
         if crowded is not None:
             reading = relief.make_room_for(crowded, reading)
-        short = relief.short_pools(reading, is_main_thread)
+            short = relief.short_pools(reading, is_main_thread)
         if short and (may_collect or any(pool.library.waits_for_room for pool in short)):
             reading = relief.collect(short, reading, is_main_thread)
         relief.note(reading)

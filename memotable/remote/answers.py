@@ -4,7 +4,6 @@ Such a thread would be given device 0's primary context, which takes hundreds of
 that uses another device, or none. So the work runs in a context that exists already.
 """
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 
 from memotable._native import loader
@@ -15,7 +14,7 @@ from memotable.cuda.backends import get_backend
 from memotable.cuda.context import Backend, all_backends
 from memotable.diagnostics.report import Report, make_report
 from memotable.errors import BackendError
-from memotable.libraries.memory import LibraryMemory, of_all_libraries
+from memotable.libraries.memory import devices_of, of_all_libraries
 from memotable.remote.protocol import RemoteError, Request
 
 _NOTHING_HELD = "nothing to reclaim: memotable and the libraries that it knows use no device there"
@@ -50,7 +49,7 @@ def _reclaim(evict: bool, caches: bool) -> str:
 
 def _enter_contexts(stack: ExitStack) -> dict[Backend, list[int]]:
     """The handles of each backend that is in use. The first of each is made current."""
-    if _devices_of(of_all_libraries()) or _devices_of_native_code():
+    if devices_of(of_all_libraries()) or _devices_of_native_code():
         get_backend()  # The hook starts it only at the first large upload.
     found = {backend: _handles(backend) for backend in all_backends() if not backend.driver.forked}
     in_use = {backend: handles for backend, handles in found.items() if handles}
@@ -64,7 +63,7 @@ def _handles(backend: Backend) -> list[int]:
     contexts = sorted(backend.contexts.copy().values(), key=lambda context: context.primary)
     handles = {c.device.ordinal: c.info.handle for c in contexts if c.check_alive()}
     native = _devices_of_native_code() if backend.name == "cuda" else set()
-    for device in _devices_of(backend.framework.libraries) | native:
+    for device in devices_of(backend.framework.libraries) | native:
         handles[device] = backend.driver.primary_handle(device)
     return [handles[device] for device in sorted(handles)]
 
@@ -74,11 +73,3 @@ def _devices_of_native_code() -> set[int]:
     if loader.why_unavailable() or not any(loader.engine().bytes_asked()):
         return set()
     return set(loader.engine().active_devices())
-
-
-def _devices_of(libraries: Iterable[LibraryMemory]) -> set[int]:
-    devices: set[int] = set()
-    for library in libraries:
-        with ignoring(Exception):  # Some libraries are asked through private interfaces.
-            devices.update(library.devices())
-    return devices

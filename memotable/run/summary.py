@@ -1,12 +1,12 @@
 """What `memotable run` says at the end, of all its processes together."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from memotable._native import loader
 from memotable.concurrency.interrupts import ignoring
-from memotable.diagnostics.summary import count, printable, requests
+from memotable.diagnostics.summary import count, duration, printable, requests
 from memotable.diagnostics.traffic import Row, pinned_bytes, traffic, untimed_copies
 from memotable.diagnostics.transfers import (
     combine,
@@ -15,7 +15,7 @@ from memotable.diagnostics.transfers import (
     format_seconds,
     untimed_bytes,
 )
-from memotable.pressure import totals
+from memotable.pressure.totals import Totals
 from memotable.run.ledger import open_ledger
 from memotable.run.options import Run
 from memotable.run.recording import recorded_counts, recorded_rows
@@ -75,7 +75,7 @@ class Summary:
             copies = count(self._small_copies, "copy", "copies")
             yield f"not timed: {format_size(self._small_bytes)} in {copies} under 1 MiB"
         yield self._totals() if self._requests else f"0 hits, 0 misses: {self._why_no_request()}"
-        yield from totals.describe(self._reliefs)
+        yield from _describe_relief(self._reliefs)
         yield from self._coverage()
         if not self._run.profile:
             yield from self._reasons()
@@ -143,3 +143,19 @@ class Summary:
 
 def _processes(number: int) -> str:
     return count(number, "child process", "child processes")
+
+
+def _describe_relief(totals: Sequence[Totals]) -> Iterator[str]:
+    """What all the processes together have done under pressure."""
+    if collected := sum(each.collected_bytes for each in totals):
+        collections = count(sum(each.collections for each in totals), "collection")
+        seconds = duration(sum(each.seconds for each in totals))
+        yield (
+            f"as the device filled, {collections} freed {format_size(collected)} of garbage "
+            f"in {seconds}"
+        )
+        largest_first = sorted(totals, key=lambda each: -each.collected_bytes)
+        if cycle := next(filter(None, (each.cycle for each in largest_first)), b""):
+            yield f"break this reference cycle to free it at once: {cycle.decode(errors='ignore')}"
+    if trimmed := sum(each.trimmed_bytes for each in totals):
+        yield f"{format_size(trimmed)} of idle pools went back to the driver for another library"

@@ -78,9 +78,9 @@ def test_jaxs_pool_gets_jaxs_remedy(run):
         from memotable.libraries.jax import memory
         jax = ToyPool("jax")
         memory.MEMORY.pool = lambda device: jax.pool(device)._replace(remedy=memory._pool_remedy())
-        jax(768), ToyPool("torch")(500)
+        jax(768); ToyPool("torch")(500)
     """
-    text = explanation(run(code.replace("jax(768), ", "jax(768); "), status=1))
+    text = explanation(run(code, status=1))
     assert "The JAX pool has 768.0 MiB" in text
     assert "XLA_PYTHON_CLIENT_ALLOCATOR=platform" in text
 
@@ -139,25 +139,29 @@ def test_memory_that_has_been_freed_since_is_not_taken_for_a_job_that_is_too_lar
     run('ToyPool("torch")(600)')
 
 
+FAILS_TO_START = "import memotable; raise RuntimeError('CUDA error: out of memory')"
+
+
+def write_nvml(folder, processes, free):
+    """`free` has the free bytes of each device."""
+    more = f"nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex = lambda: {len(free)}, int\n"
+    more += f"nvmlDeviceGetMemoryInfo = lambda i: types.SimpleNamespace(free={free}[i])"
+    (folder / "pynvml.py").write_text(NVML % processes + more)
+
+
 def test_a_device_that_is_too_full_to_start_on_is_explained(run, tmp_path):
-    more = "nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex = lambda: 2, int\n"
-    more += "nvmlDeviceGetMemoryInfo = lambda i: types.SimpleNamespace(free=[8 << 30, 5 << 20][i])"
-    (tmp_path / "pynvml.py").write_text(NVML % "4000000: 900" + more)
-    code = "import memotable; raise RuntimeError('CUDA error: out of memory')"
-    text = run(code, status=1, prelude="").stderr
+    write_nvml(tmp_path, "4000000: 900", free=[8 << 30, 5 << 20])
+    text = run(FAILS_TO_START, status=1, prelude="").stderr
     assert "another process. GPU 1 has 5.0 MiB free, and is in use by process 4000000" in text
     assert "GPU 0" not in text
 
 
 def test_a_context_that_cannot_start_on_a_device_with_room_is_explained(run, tmp_path):
-    more = "nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex = lambda: 1, int\n"
-    more += "nvmlDeviceGetMemoryInfo = lambda i: types.SimpleNamespace(free=8 << 30)"
-    (tmp_path / "pynvml.py").write_text(NVML % "4000000: 900, 4000001: 500" + more)
-    code = "import memotable; raise RuntimeError('CUDA error: out of memory')"
-    text = run(code, status=1, prelude="").stderr
+    write_nvml(tmp_path, "4000000: 900, 4000001: 500", free=[8 << 30])
+    text = run(FAILS_TO_START, status=1, prelude="").stderr
     assert "cause:  no device is full" in text
     assert "GPU 0 has 8.0 GiB free, and is in use by process 4000000 and 1 other\n" in text
-    assert "before CUDA could start" not in run(code, status=1).stderr
+    assert "before CUDA could start" not in run(FAILS_TO_START, status=1).stderr
     for relayed in (
         "RuntimeError('the server says: CUDA out of memory. Tried to allocate 2.00 GiB')",
         "type('ChildFailedError', (Exception,), {})('CUDA error: out of memory')",

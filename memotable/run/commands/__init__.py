@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from memotable import __version__
 from memotable.errors import MemoTableError
 from memotable.libraries.catalog import LIBRARIES
-from memotable.remote.protocol import Request
 from memotable.run.commands.run import run
 from memotable.run.commands.seccomp import DESCRIPTION, seccomp
 from memotable.run.options import Run
@@ -114,7 +113,8 @@ def _add_remote_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> 
 def _command(options: argparse.Namespace) -> int:
     if options.command == "seccomp":
         return seccomp()
-    # These import NumPy, which would slow the start of `run`.
+    # These would slow the start of `run`, most of all by importing NumPy.
+    from memotable.remote.protocol import Request
     from memotable.run.commands.ask import ask_and_show
     from memotable.run.commands.demo import demo
     from memotable.run.commands.doctor import doctor
