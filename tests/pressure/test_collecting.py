@@ -393,6 +393,7 @@ def test_ctrl_c_during_a_look_comes_out_and_the_next_look_works(run):
             MEMORY.trim = pool.trim
             signal.raise_signal(signal.SIGINT)
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         pool = ToyPool("torch")
         MEMORY.trim = interrupt
         try:
