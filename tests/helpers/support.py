@@ -20,6 +20,12 @@ KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 PER_THREAD = 2  # CUDA's handle for the calling thread's own default stream.
 IS_EXHAUSTIVE = os.environ.get("POINTS") == "all"  # `make test-sweeps` sets this.
 ROOT = Path(__file__).parents[2]
+# Each library's code for a device array of n MiB.
+NEW_ARRAY = {
+    "torch": "torch.ones(n * MiB, dtype=torch.uint8, device='cuda')",
+    "cupy": "cupy.ones(n * MiB, 'u1')",
+    "jax": "jax.numpy.ones(n * MiB, 'u1').block_until_ready()",
+}
 
 
 @functools.cache

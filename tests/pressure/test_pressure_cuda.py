@@ -6,17 +6,12 @@ import sys
 import textwrap
 
 import pytest
-from support import start_python
+from support import NEW_ARRAY, start_python
 
 from memotable.cuda.backends import get_backend
 
 pytestmark = [pytest.mark.cuda, pytest.mark.native, pytest.mark.whole_device]
 
-NEW = {
-    "torch": "torch.ones(n * MiB, dtype=torch.uint8, device='cuda')",
-    "cupy": "cupy.ones(n * MiB, 'u1')",
-    "jax": "jax.numpy.ones(n * MiB, 'u1').block_until_ready()",
-}
 START = """
 import gc, time, memotable
 MiB = 1 << 20
@@ -45,7 +40,11 @@ def run(tmp_path):
         lines = [START.format(first=libraries[0])]
         for name in libraries:
             pytest.importorskip(name)
-            lines += [f"import {name}", f"new_{name} = lambda n: {NEW[name]}", f"new_{name}(1)"]
+            lines += [
+                f"import {name}",
+                f"new_{name} = lambda n: {NEW_ARRAY[name]}",
+                f"new_{name}(1)",
+            ]
         lines += [f"new = new_{libraries[0]}", textwrap.dedent(code)]
         (tmp_path / "s.py").write_text("\n".join(lines))
         if libraries[0] == "jax":  # Its own pool is then the ceiling.
@@ -144,7 +143,7 @@ def test_a_compiled_function_is_not_disturbed(run):
     run(["torch"], code)
 
 
-@pytest.mark.parametrize("library", NEW)
+@pytest.mark.parametrize("library", NEW_ARRAY)
 def test_a_growing_list_is_explained_and_bounding_it_helps(run, library):
     code = """
         def serve():

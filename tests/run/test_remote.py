@@ -10,7 +10,7 @@ import threading
 
 import pytest
 from fake_driver import fake_driver_environment
-from support import MiB, eventually, start_python
+from support import NEW_ARRAY, MiB, eventually, start_python
 from targets import socket_names, target
 
 from memotable.remote import client
@@ -288,14 +288,7 @@ def test_python_3_14_reaches_a_process_that_has_not_imported_memotable(command):
 
 @pytest.mark.cuda
 @pytest.mark.native
-@pytest.mark.parametrize(
-    ("library", "new"),
-    [
-        ("cupy", "cupy.ones(n * MiB, 'u1')"),
-        ("torch", "torch.ones(n * MiB, dtype=torch.uint8, device='cuda')"),
-        ("jax", "jax.numpy.ones(n * MiB, 'u1').block_until_ready()"),
-    ],
-)
+@pytest.mark.parametrize(("library", "new"), NEW_ARRAY.items())
 def test_each_librarys_holders_are_named_and_its_garbage_freed(command, tmp_path, library, new):
     pytest.importorskip(library)
     code = f"""
