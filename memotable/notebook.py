@@ -8,7 +8,7 @@ from types import CodeType
 from typing import Any
 
 from memotable import hook
-from memotable.api import report_without_fail
+from memotable.api import default_table, report_without_fail
 from memotable.concurrency.interrupts import Guard, reraise_interrupt
 from memotable.diagnostics.report import Report
 from memotable.diagnostics.traffic import traffic
@@ -20,7 +20,7 @@ _installation: hook.Installation | None = None
 def load_ipython_extension(shell: Any) -> None:
     """This starts no backend, so a later cell can still choose the devices."""
     global _installation
-    _installation = hook.install_on_default_table()
+    _installation = hook.install_lazily(default_table)
 
     def magic(line: str, cell: str) -> None:
         """Run the cell, then show its transfers by line and what it has left on the device."""

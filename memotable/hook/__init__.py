@@ -123,7 +123,7 @@ class _Target:
     """A table, which may not have been made yet."""
 
     def __init__(self, make: Callable[[], MemoTable], own: bool = False) -> None:
-        self._make = make
+        self.make = make
         self._making = new_lock()
         self.own = own  # It was made for the hook alone, and is cleared when that ends.
         self.made: MemoTable | None = None
@@ -131,7 +131,7 @@ class _Target:
     def get(self) -> MemoTable:
         with self._making:
             if self.made is None:
-                self.made = self._make()
+                self.made = self.make()
             return self.made
 
     def is_same(self, other: "_Target") -> bool:
@@ -188,6 +188,8 @@ def _change(wanted: list[Installation]) -> None:
             _hook = Hook(new._target.get, new._libraries)
             if new.started:
                 _hook.state.start()
+            if new._target.make is default_table:  # The program may use it before the hook does.
+                configure_default_table("hook", _hook.state.let_give_way)
     ended = [each._target for each in _installations if each._target.own]
     with always(_follow_installations):
         _installations[:] = wanted
@@ -249,17 +251,6 @@ def install_lazily(
     chosen = choose_libraries(libraries)
     with _lock:
         return _add(_Target(make_table), chosen)
-
-
-def install_on_default_table(libraries: Iterable[str] | None = None) -> Installation:
-    """As `install_lazily`. The program's own calls may make that table before the hook needs it."""
-
-    def give_way(table: MemoTable) -> None:
-        store_of(table).gives_way |= _hook is not None
-
-    installation = install_lazily(default_table, libraries)
-    configure_default_table("hook", give_way)
-    return installation
 
 
 def uninstall() -> None:

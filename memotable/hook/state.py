@@ -28,6 +28,7 @@ class HookState:
         self._table: MemoTable | None = None  # Its death would close the store.
         self.libraries: list[HookedLibrary] = []
         self.store: Store | None = None
+        self._giving_way: list[Store] = []
         self.active = True
 
     def start(self) -> Store:
@@ -37,14 +38,23 @@ class HookState:
             rules = Rules(store)
             if self.store is None:  # No thread can switch between this test and the assignments.
                 self._table, self.rules, self.store = table, rules, store
-                store.caps, store.gives_way = [*store.caps, self._cap], True
+                if self.active:
+                    store.caps = [*store.caps, self._cap]
+                self.let_give_way(table)
         return self.store
+
+    def let_give_way(self, table: MemoTable) -> None:
+        """Until this hook ends, a table's idle entries make room for other allocators."""
+        store = store_of(table)
+        if self.active:
+            self._giving_way, store.gives_way = [*self._giving_way, store], True
 
     def stop(self) -> None:
         self.active = False
+        for each in self._giving_way:
+            each.gives_way = False
         if (store := self.store) is not None:
             store.caps = [cap for cap in store.caps if cap != self._cap]
-            store.gives_way = False
 
     def open_store(self, library: HookedLibrary) -> Store | None:
         """None if the hook has ended, or its table is closed or cannot be made."""

@@ -4,7 +4,7 @@ import contextlib
 
 from memotable import hook
 from memotable._native import loader
-from memotable.api import MemoTable, configure_default_table, store_of
+from memotable.api import MemoTable, configure_default_table, default_table, store_of
 from memotable.cache.store import lru_listeners
 from memotable.concurrency.fork import after_fork
 from memotable.diagnostics.traffic import traffic
@@ -35,7 +35,7 @@ class Member:
             _shared_ledgers.append(ledger)
             loader.engine().share_offers(*ledger.offer_addresses())
         # The default table, so that the program's own calls share its entries and its limit.
-        self._undo.push(hook.install_on_default_table(settings.libraries))
+        self._undo.push(hook.install_lazily(default_table, settings.libraries))
         _member = self
 
     def _set_up(self, table: MemoTable) -> None:

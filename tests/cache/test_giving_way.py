@@ -389,14 +389,10 @@ def test_threads_and_a_hungry_library(gpu):
 @pytest.fixture
 def hooked():
     """The default table, with the interposer on."""
-    memotable.install()
-    table = memotable.default_table()
-    table.clear()
-    store_of(table).gives_way = True  # The hook may wait for its first copy to do this.
-    gc.collect()
-    yield table
-    memotable.uninstall()
-    store_of(table).gives_way = False
+    with memotable.install(memotable.default_table()) as table:
+        table.clear()
+        gc.collect()
+        yield table
     table.clear()
 
 

@@ -10,6 +10,7 @@ from support import ROOT, MiB, random, run_python
 
 import memotable
 from memotable import hook
+from memotable.api import store_of
 from memotable.diagnostics.traffic import traffic
 from memotable.hook.fallback import guarded
 from memotable.hook.imports import ImportWatcher
@@ -97,6 +98,36 @@ def test_a_lazy_table_is_made_by_the_first_large_copy(as_on_a_gpu, monkeypatch, 
     assert cupy.asarray(random(MiB)) is not None
     assert (installation.started, table.stats().misses) == (True, 1)
     memotable.uninstall()
+
+
+@pytest.mark.parametrize("is_made_first", [False, True])
+def test_the_default_table_gives_way_only_while_it_is_the_hooks(as_on_a_gpu, table, is_made_first):
+    def gives_way():
+        return store_of(memotable.default_table()).gives_way
+
+    memotable.default_table().close()
+    if is_made_first:
+        assert not gives_way()
+    hook.install_lazily(memotable.default_table, [])
+    assert gives_way()
+    with memotable.install(table):
+        assert not gives_way()
+    assert gives_way()
+    memotable.uninstall()
+    assert not gives_way()
+    with memotable.install(table):
+        memotable.default_table().close()
+        assert not gives_way()
+
+
+def test_a_copy_that_races_with_the_hooks_end_leaves_the_table_as_it_was(table):
+    def make_table():
+        state.stop()
+        return table
+
+    state = hook.HookState(make_table)
+    store = state.start()
+    assert (store.gives_way, store.caps) == (False, [])
 
 
 def test_a_table_that_cannot_be_made_leaves_the_program_to_run(as_on_a_gpu, monkeypatch):
