@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import benchmarks.gallery.programs  # noqa: F401  # It makes numba-cuda work with NumPy 2.5.
-from memotable import hook
+from memotable import default_table, hook
 from memotable._native import loader
 from memotable.diagnostics.traffic import DIRECTIONS, OUTCOMES, traffic
 from memotable.hook import copies, naming, rules
@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
         copies.Upload.send = recorder.counting("uploads", copies.Upload.send)
         copies.fetch = recorder.counting("downloads", copies.fetch)
         naming.UploadListener.note = recorder.counting_named(naming.UploadListener.note)
-        hook.install_on_default_table()
+        hook.install_lazily(default_table)
 
 
 def pytest_runtest_setup() -> None:
